@@ -1,0 +1,48 @@
+"""Measures how far a short prompt can steer a language model.
+
+The names in `__all__` are the public API, which docs/python.md explains. The modules behind them
+are internal and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.config import Study
+    from pipeline.errors import InputError, RunError
+    from pipeline.records import Outcome
+    from pipeline.run.solve import solve
+    from pipeline.run.study import Summary, run_study
+    from pipeline.store.results import load_outcomes
+    from pipeline.study_file import load_study
+
+__all__ = [
+    "InputError",
+    "Outcome",
+    "RunError",
+    "Study",
+    "Summary",
+    "load_outcomes",
+    "load_study",
+    "run_study",
+    "solve",
+]
+
+_HOMES = {
+    "InputError": "errors",
+    "Outcome": "records",
+    "RunError": "errors",
+    "Study": "config",
+    "Summary": "run.study",
+    "load_outcomes": "store.results",
+    "load_study": "study_file",
+    "run_study": "run.study",
+    "solve": "run.solve",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that reading results does not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)

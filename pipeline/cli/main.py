@@ -1,0 +1,66 @@
+"""Puts the commands together, and turns expected failures into a message and an exit status."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.output import printable
+from pipeline.cli.query import query
+from pipeline.cli.run import run
+from pipeline.cli.status import status
+from pipeline.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Measure how far a short prompt can steer a language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run, status, query):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"llm-reachability {metadata.version('llm-reachability')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(f"{record.levelname.lower()}: {record.getMessage()}")
+
+
+def _say(message: str) -> None:
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    logger = logging.getLogger("pipeline")
+    handler, logger.propagate = _Messages(), False
+    logger.addHandler(handler)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(arguments, prog_name="reach")
+    except (InputError, RunError) as error:
+        _say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        logger.removeHandler(handler)
+        logger.propagate = True

@@ -1,0 +1,198 @@
+"""A study's settings."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from pipeline.errors import InputError, suggest
+
+Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+
+LONGEST_PROMPT = 1024
+_SPELLINGS = {"model": "models", "method": "methods"}
+
+
+class SettingError(InputError):
+    """A refused setting, with its place among the settings, such as ("methods", 1, "rate")."""
+
+    def __init__(self, place: tuple[str | int, ...], problem: str) -> None:
+        names = ".".join(part for part in place if isinstance(part, str))
+        super().__init__(f"{names}: {problem}" if names else problem)
+        self.place, self.problem = place, problem
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+def _split_at_commas(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else _listed(value)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str | os.PathLike) else value
+
+
+def _check_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(lengths) - {0}))
+
+
+def _check_gpus(gpus: float) -> float:
+    if gpus > 1:
+        raise ValueError("A worker holds its model on one GPU. Give a number from 0 to 1")
+    return gpus
+
+
+Text: TypeAlias = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Lengths: TypeAlias = Annotated[
+    tuple[Annotated[int, Field(ge=0, le=LONGEST_PROMPT)], ...],
+    BeforeValidator(_split_at_commas),
+    Field(min_length=1),
+    AfterValidator(_check_lengths),
+]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class ModelSpec(Settings):
+    name: Text  # on the Hugging Face hub, or a folder
+    revision: Text | None = None
+    folder: Text | None = None  # where to load it from, if `name` is only a label
+
+
+class MethodSpec(Settings):
+    """A method by name. Further keys are the method's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Text
+    label: Text | None = None
+    budget: PositiveInt | None = None
+    echo: bool | None = None
+
+
+class Job(Settings):
+    """What every kind of run states: which models, on what workers, and where the results go."""
+
+    models: Annotated[
+        tuple[Annotated[ModelSpec, BeforeValidator(_named)], ...],
+        BeforeValidator(_listed),
+        Field(min_length=1),
+    ]
+    precision: Annotated[
+        tuple[Precision, ...], BeforeValidator(_split_at_commas), Field(min_length=1)
+    ] = ("auto",)
+    seed: NonNegativeInt = 0
+    bos: bool | None = None
+    special_tokens: bool = False
+    trust_remote_code: bool = False
+
+    out: Text | None = None
+    workers: NonNegativeInt | None = None
+    gpus_per_worker: Annotated[float, Field(ge=0), AfterValidator(_check_gpus)] | None = None
+    cpus_per_worker: PositiveInt | None = None
+    batch_tokens: PositiveInt | None = None
+    retries: NonNegativeInt = 3
+    wait: PositiveInt = 1200  # seconds
+
+
+class Study(Job):
+    """A reachability study. The fields are those of a study file, listed in docs/studies.md."""
+
+    pairs: Text
+    methods: Annotated[
+        tuple[Annotated[MethodSpec, BeforeValidator(_named)], ...],
+        BeforeValidator(_listed),
+        Field(min_length=1),
+    ] = (MethodSpec(name="auto"),)
+    lengths: Lengths = (1, 2, 3, 4, 6, 8, 10)
+    budget: PositiveInt | None = None
+    echo: bool = True
+    add_space: bool = False
+    shard_size: Annotated[int, Field(ge=1, le=65536)] | None = None
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**usual_spelling(settings))
+        except ValidationError as error:
+            raise _explain(error, type(self)) from None
+
+    @model_validator(mode="after")
+    def _no_model_twice(self) -> Self:
+        names = [model.name for model in self.models]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(
+                f"The model {twice[0]!r} is listed twice. List it once; to compare precisions, "
+                "list those under precision"
+            )
+        return self
+
+
+def usual_key(key: object) -> str:
+    name = str(key).strip().lower().replace("-", "_")
+    return _SPELLINGS.get(name, name)
+
+
+def usual_spelling(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    """Settings spelt as their flags are (`model`, `shard-size`, `no-echo`), under their fields."""
+    usual: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = usual_key(key)
+        if name == "no_echo" and isinstance(value, bool):
+            name, value = "echo", not value
+        if name in usual:
+            raise SettingError((name,), "this is set twice. Keep one of them.")
+        usual[name] = value
+    return usual
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validated(kind: type[M], settings: Mapping[str, Any]) -> M:
+    """An instance of `kind`, or a `SettingError` for the first thing that is wrong."""
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise _explain(error, kind) from None
+
+
+def _explain(error: ValidationError, kind: type[BaseModel]) -> SettingError:
+    # A misspelt key also shows as a missing one, and the misspelling is the cause.
+    first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    place = first["loc"]
+    if first["type"] == "extra_forbidden":
+        fields = (ModelSpec if len(place) > 1 else kind).model_fields
+        advice = suggest(str(place[-1]), fields) if fields else "Remove it."
+        return SettingError(place, f"there is no such setting. {advice}")
+    if first["type"] == "missing":
+        flag = "--" + {"models": "model"}.get(str(place[0]), str(place[0])).replace("_", "-")
+        advice = "Add it." if len(place) > 1 else f"Give it, as a setting or with {flag}."
+        return SettingError(place, f"this is missing. {advice}")
+    if first["type"] == "too_short":
+        return SettingError(place, "the list is empty. Give at least one.")
+    if first["type"] == "model_type":
+        return SettingError(place, f"{first['input']!r} is not a name. Give a name as text.")
+    message = first["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    given = f"{first['input']!r} is not allowed. " if place else ""
+    return SettingError(place, f"{given}{message}.")

@@ -1,0 +1,1 @@
+"""Runs the requests of many searches at once, in as few forwards as they fit."""

@@ -1,0 +1,72 @@
+"""Faster equivalents of a network's layers, put into a twin so that the original stays plain."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
+
+def fast_twin(network: Any) -> Any:
+    """A copy of the network that shares its weights."""
+    quantised = [m for m in network.modules() if type(m).__module__.startswith("bitsandbytes")]
+    shared = [*network.parameters(), *network.buffers(), *quantised]
+    twin = copy.deepcopy(network, {id(part): part for part in shared})
+    for name, layer in list(twin.named_modules()):
+        if (faster := _faster(layer)) is not None:
+            twin.set_submodule(name, faster)
+    return twin
+
+
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`, by the quickest route for the device and the type."""
+    if rows.device.type == "cpu" and rows.dtype == torch.float16:
+        # Few CPUs multiply halves. This rounds as a GPU does, which also sums in fp32.
+        return product(rows.float(), weight.float(), None if bias is None else bias.float()).half()
+    if rows.device.type == "cpu" and rows.dtype == torch.float32 and _HAS_ONEDNN:
+        # torch's default, MKL, leaves AVX-512 unused on AMD processors.
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return result
+    return nn.functional.linear(rows, weight, bias)
+
+
+def _faster(layer: nn.Module) -> nn.Module | None:
+    if isinstance(layer, NewGELUActivation | FastGELUActivation):
+        return nn.GELU(approximate="tanh")
+    if type(layer) is nn.Linear and layer.weight.is_cpu:
+        return _CpuLinear(layer.weight, layer.bias)
+    if type(layer) is Conv1D and layer.weight.is_cpu:
+        return _CpuLinear(layer.weight.T, layer.bias)
+    return None
+
+
+class _CpuLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        result: Tensor = _FrozenProduct.apply(rows, self.weight, self.bias)
+        return result
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """`product`, with a gradient for its input alone."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return product(rows.contiguous(), weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        gradient, weight = gradients[0], context.weight
+        if weight.dtype == torch.float16:
+            return (gradient.float() @ weight.float()).half(), None, None
+        return gradient @ weight, None, None

@@ -1,0 +1,1 @@
+"""Search methods. A new one is a file here and a line in `table.METHODS`."""

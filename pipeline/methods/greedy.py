@@ -1,0 +1,35 @@
+"""Greedy back-generation: grow the prompt leftwards, by the token that lowers the loss most."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from pipeline.engine.requests import Scores, Steps
+from pipeline.methods.method import Method
+from pipeline.methods.proposals import every_prompt
+from pipeline.methods.task import Task
+from pipeline.records import NO_PROMPT, Tokens
+
+
+class Greedy(Method):
+    default_budget: ClassVar[int | None] = None
+
+    def most_passes(self, tokens: int, lengths: Sequence[int]) -> int:
+        return tokens * max(lengths, default=0)
+
+    def search(self, task: Task) -> Steps[None]:
+        prompt = NO_PROMPT
+        while len(prompt) < task.lengths[-1] and not task.reached(len(prompt) + 1):
+            prompt = yield from extend(task, prompt, task.score)
+
+
+def extend(task: Task, prompt: Tokens, score: Callable[[Tokens], Steps[Scores]]) -> Steps[Tokens]:
+    """The prompt with the best of all tokens in front. Stops early once that length is reached."""
+    best, lowest = prompt, math.inf
+    for candidates in every_prompt(task, 1, ending=prompt):
+        scores = yield from score(candidates)
+        if scores.loss.min() < lowest or best is prompt:
+            best, lowest = candidates[scores.loss.argmin()], float(scores.loss.min())
+        if task.reached(len(best)):
+            break
+    return best

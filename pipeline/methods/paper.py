@@ -1,0 +1,57 @@
+"""The protocol of "What's the Magic Word?" (Bhargava et al., arXiv 2310.04444).
+
+Greedy back-generation up to three tokens, then GCG from a random prompt at each longer length.
+Only the prompt that a stage ends on is tested, so no other candidate counts.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import PositiveInt
+
+from pipeline.engine.requests import GRADIENT_PASSES, Steps
+from pipeline.methods.greedy import extend
+from pipeline.methods.method import Method
+from pipeline.methods.proposals import promising_tokens, swapped
+from pipeline.methods.task import Task
+from pipeline.records import NO_PROMPT, Tokens
+
+_GREEDY_LENGTHS = (1, 2, 3)
+_GCG_LENGTHS = (4, 6, 8, 10)
+
+
+class Paper(Method):
+    default_budget: ClassVar[int | None] = None
+
+    top: PositiveInt = 128
+    candidates: PositiveInt = 768
+    steps: PositiveInt = 34
+
+    def most_passes(self, tokens: int, lengths: Sequence[int]) -> int:
+        longest = max(lengths, default=0)
+        sweeps = sum(k <= longest for k in _GREEDY_LENGTHS)
+        descents = sum(k <= longest for k in _GCG_LENGTHS)
+        return sweeps * tokens + descents * self.steps * (self.candidates + GRADIENT_PASSES)
+
+    def search(self, task: Task) -> Steps[None]:
+        prompt = NO_PROMPT
+        for k in _GREEDY_LENGTHS + _GCG_LENGTHS:
+            if k > task.lengths[-1] or task.reached(k):
+                return
+            if k in _GREEDY_LENGTHS:
+                prompt = yield from extend(task, prompt, task.measure)
+            else:
+                prompt = yield from self._gcg(task, k)
+            task.ledger.consider(prompt, math.inf)
+
+    def _gcg(self, task: Task, k: int) -> Steps[Tokens]:
+        prompt: Tokens = task.random_prompts(1, k)[0]
+        for _ in range(self.steps):
+            options = yield from promising_tokens(task, prompt, self.top)
+            positions = task.rng.integers(k, size=self.candidates)
+            ranks = task.rng.integers(options.shape[1], size=self.candidates)
+            candidates = swapped(prompt, positions, options[positions, ranks])
+            scores = yield from task.measure(candidates)
+            prompt = candidates[scores.loss.argmin()]
+        return prompt

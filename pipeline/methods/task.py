@@ -1,0 +1,150 @@
+"""One pair as a method sees it: what it may ask, within what budget."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.engine.requests import (
+    GRADIENT_PASSES,
+    Gradient,
+    Metric,
+    Nearest,
+    Request,
+    Score,
+    Scores,
+    Slope,
+    Steps,
+)
+from pipeline.errors import PairError
+from pipeline.records import Floats, Problem, Prompt, Tokens, is_soft
+
+if TYPE_CHECKING:  # these import torch, which checking a study's settings must not wait for
+    from pipeline.engine.embeddings import Embeddings
+    from pipeline.methods.ledger import Ledger
+    from pipeline.models.vocabulary import Vocabulary
+
+
+class BudgetSpent(Exception):
+    """Ends a search, wherever in its method the budget runs out."""
+
+
+@dataclass(eq=False)
+class Task:
+    ledger: Ledger
+    vocabulary: Vocabulary
+    embeddings: Embeddings
+    rng: np.random.Generator
+    banned: Tokens  # tokens that this pair alone may not use
+    rounding: float  # how far the engine's margin may be from the verifier's
+    shares_state: bool  # with another pair of the shard
+    # Pairs of the same state with a target of one token, by that token.
+    siblings: dict[int, list[Task]]
+
+    @property
+    def problem(self) -> Problem:
+        return self.ledger.problem
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The study's prompt lengths, ascending, without 0."""
+        return self.ledger.lengths
+
+    @property
+    def budget(self) -> float:
+        return self.ledger.budget
+
+    @property
+    def spent(self) -> float:
+        return self.ledger.spent
+
+    @cached_property
+    def allowed(self) -> Tokens:
+        allowed = self.vocabulary.allowed
+        return allowed[~np.isin(allowed, self.banned)] if len(self.banned) else allowed
+
+    def allows(self, tokens: Tokens) -> Any:
+        """A boolean for each token."""
+        places = np.searchsorted(self.allowed, tokens).clip(max=len(self.allowed) - 1)
+        return self.allowed[places] == tokens
+
+    def reached(self, k: int) -> bool:
+        return self.ledger.shortest <= k
+
+    def share(self, k: int) -> float:
+        """What length `k` may spend, if it and the longer lengths split the rest evenly."""
+        return self.ledger.remaining / sum(length >= k for length in self.lengths)
+
+    def random_prompts(self, count: int, k: int) -> Tokens:
+        return self.rng.choice(self.allowed, (count, k))
+
+    def score(self, prompts: Tokens, *, doubt: float = 0.0) -> Steps[Scores]:
+        """Scores candidates. Any that reaches this pair, or a sibling, is replayed and counts.
+
+        With `doubt`, misses by less than that are replayed too.
+        """
+        affordable = prompts[: self._afford(len(prompts))]
+        scores = yield from self.measure(affordable)
+        hopeful = max(int((scores.margin > -doubt).sum()), 1)
+        for row in np.argsort(-scores.margin, kind="stable")[:hopeful]:
+            self.ledger.consider(affordable[row], float(scores.margin[row]), doubt)
+            if self.reached(prompts.shape[1]):
+                break
+        self._tell_siblings(affordable, scores.said)
+        if len(affordable) < len(prompts):
+            raise BudgetSpent
+        return scores
+
+    def measure(self, prompts: Tokens, *, first_token: bool = False) -> Steps[Scores]:
+        """Scores candidates and claims nothing, against the target or only its first token."""
+        if self._afford(len(prompts)) < len(prompts):
+            raise BudgetSpent
+        problem = self.problem
+        if first_token:
+            problem = replace(problem, target=problem.target[:1])
+        scores: Scores = yield from self._ask(Score(problem, prompts), prompts.shape[1])
+        return scores
+
+    def gradient(self, prompt: Prompt) -> Steps[Slope]:
+        """The loss's gradient. A soft prompt that reaches the target is replayed and counts."""
+        if self.ledger.remaining < GRADIENT_PASSES:
+            raise BudgetSpent
+        slope: Slope = yield from self._ask(Gradient(self.problem, prompt), len(prompt))
+        if is_soft(prompt):
+            self.ledger.consider(prompt, slope.margin)
+        if np.isfinite(slope.gradient).all():
+            return slope
+        if is_soft(prompt):
+            raise PairError("The gradient is not a number. If fp16 overflowed, use bf16 or fp32.")
+        # A token search loses only its guidance for one step.
+        return replace(slope, gradient=self.rng.standard_normal(slope.gradient.shape, np.float32))
+
+    def nearest(self, vectors: Floats, top: int, metric: Metric, *, k: int) -> Steps[Tokens]:
+        """[vectors, top] tokens that this pair may use. The time is booked to length `k`."""
+        ranked: Tokens = yield from self._ask(Nearest(vectors, top + len(self.banned), metric), k)
+        top = min(top, len(self.allowed))
+        banned_last = np.argsort(np.isin(ranked, self.banned), axis=1, kind="stable")
+        return np.take_along_axis(ranked, banned_last[:, :top], axis=1)
+
+    def _afford(self, candidates: int) -> int:
+        if self.ledger.remaining < 1:
+            raise BudgetSpent
+        return math.floor(min(candidates, self.ledger.remaining))
+
+    def _ask(self, request: Request, length: int) -> Steps[Any]:
+        reply = yield request
+        self.ledger.charge(length, reply.passes, reply.seconds)
+        return reply.answer
+
+    def _tell_siblings(self, prompts: Tokens, said: Tokens) -> None:
+        for token in sorted(self.siblings.keys() & set(said.tolist())):
+            for sibling in self.siblings[token]:
+                if sibling is self or sibling.ledger.error or sibling.reached(prompts.shape[1]):
+                    continue
+                hits = prompts[said == token]
+                for prompt in hits[sibling.allows(hits).all(1)][:1]:
+                    sibling.ledger.consider(prompt, math.inf)

@@ -1,0 +1,1 @@
+"""A language model and its vocabulary: loading them, and posing a pair to them."""

@@ -1,0 +1,1 @@
+"""Reads (state, target) pairs from the files that people have."""

@@ -1,0 +1,162 @@
+"""From a file to a checked table of pairs."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import InputError
+from pipeline.files import Place, decode, read_input
+from pipeline.pairs.cells import as_column, as_ids, as_text
+from pipeline.pairs.columns import find_roles
+from pipeline.pairs.delimited import read_delimited
+from pipeline.pairs.sheet import Sheet
+from pipeline.pairs.structured import read_json, read_parquet
+from pipeline.records import Pair
+
+log = logging.getLogger(__name__)
+
+SCHEMA = pa.schema(
+    {
+        "pair_id": pa.string(),
+        "state": pa.large_string(),
+        "target": pa.large_string(),
+        "state_ids": pa.list_(pa.int32()),
+        "target_ids": pa.list_(pa.int32()),
+    }
+)
+
+_WORD_START = re.compile(r"[0-9A-Za-z\u00c0-\u052f]")  # scripts that put spaces between words
+_WORD_END = re.compile(r"[\w.,:;!?)]")
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed. Unpack it first",
+}
+
+
+@dataclass(frozen=True)
+class Pairs:
+    table: pa.Table  # the columns of SCHEMA, then the user's own
+    origin: Sheet  # without its cells: it only says where each row stood
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Pair]:
+        for batch in self.table.select(SCHEMA.names).to_batches(10_000):
+            yield from _as_pairs(batch)
+
+    def take(self, rows: Sequence[int]) -> list[Pair]:
+        return _as_pairs(self.table.select(SCHEMA.names).take(rows))
+
+    def digest(self) -> str:
+        """Changes when a pair does, and not with the file's format or its other columns."""
+        digest = hashlib.sha256()
+        for pair in self:
+            fields = [pair.pair_id, pair.state, pair.target, pair.state_ids, pair.target_ids]
+            digest.update(json.dumps(fields).encode())
+        return digest.hexdigest()
+
+
+def read_pairs(location: str, *, add_space: bool = False) -> Pairs:
+    sheet = _read_sheet(Place.of(location))
+    if not sheet.numbers:
+        raise InputError(f"{sheet.name} has no pairs. Add a row for each.")
+    roles = find_roles(sheet.columns)
+    cells = {
+        role: _parse(sheet, roles.get(role), as_ids if role.endswith("_ids") else as_text)
+        for role in SCHEMA.names
+    }
+    for side in ("state", "target"):
+        _refuse_empty(sheet, side, cells[side], cells[f"{side}_ids"])
+    if "pair_id" in roles:
+        _check_ids(sheet, cells["pair_id"])
+    else:
+        cells["pair_id"] = [str(row) for row in range(len(sheet.numbers))]
+    _mind_spaces(sheet, cells, add_space)
+
+    table = pa.table(cells, schema=SCHEMA)
+    for name, column in sheet.columns.items():
+        if name not in roles.values():
+            table = table.append_column(name, as_column(column))
+    return Pairs(table.combine_chunks(), Sheet(sheet.name, {}, sheet.numbers, sheet.unit))
+
+
+def _as_pairs(rows: pa.Table | pa.RecordBatch) -> list[Pair]:
+    return [Pair(*row) for row in zip(*(c.to_pylist() for c in rows.columns), strict=True)]
+
+
+def _read_sheet(place: Place) -> Sheet:
+    """The content decides the format, as files are often misnamed."""
+    data = read_input(place)
+    if data.startswith(b"PAR1"):
+        return read_parquet(data, place.name)
+    for start, kind in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise InputError(f"{place.name} is {kind}.")
+    text = decode(data, place.name)
+    named_json = place.path.lower().endswith((".json", ".jsonl", ".ndjson"))
+    if re.match(r"\s*[\[{]" if named_json else r'\s*(\[\s*)?\{\s*"', text):
+        return read_json(text, place.name)
+    return read_delimited(text, place.name)
+
+
+def _parse(sheet: Sheet, column: str | None, meaning: Callable[[Any], Any]) -> list[Any]:
+    if column is None:
+        return [None] * len(sheet.numbers)
+    parsed: list[Any] = []
+    try:
+        for cell in sheet.cells(column):
+            parsed.append(meaning(cell))
+    except ValueError as error:
+        raise InputError(f"{sheet.where(len(parsed))}: {column} {error}.") from None
+    return parsed
+
+
+def _refuse_empty(sheet: Sheet, side: str, texts: list[Any], ids: list[Any]) -> None:
+    for row, text in enumerate(texts):
+        if text is None and ids[row] is None:
+            raise InputError(
+                f"{sheet.where(row)}: the {side} is empty. Fill it in or remove the row."
+            )
+
+
+def _check_ids(sheet: Sheet, ids: list[str | None]) -> None:
+    seen: dict[str, int] = {}
+    for row, pair_id in enumerate(ids):
+        if pair_id is None:
+            raise InputError(f"{sheet.where(row)}: the id is empty. Fill it in or drop the column.")
+        if (first := seen.setdefault(pair_id, row)) != row:
+            raise InputError(
+                f"{sheet.where(row)}: the id {pair_id!r} is also on {sheet.unit} "
+                f"{sheet.numbers[first]}. Give each pair its own."
+            )
+
+
+def _mind_spaces(sheet: Sheet, cells: dict[str, list[Any]], add_space: bool) -> None:
+    """Most tokenizers keep the space before a word in its token, and spreadsheets trim it."""
+    states, targets = cells["state"], cells["target"]
+    typed = [row for row, ids in enumerate(cells["target_ids"]) if ids is None]
+    joined = [
+        row
+        for row in typed
+        if _WORD_START.match(targets[row]) and _WORD_END.match((states[row] or "a")[-1])
+    ]
+    if add_space:
+        for row in joined:
+            targets[row] = " " + targets[row]
+    elif len(joined) > sum(targets[row].startswith(" ") for row in typed):
+        log.warning(
+            "%s: the target %r has no leading space, so it continues the state's last word "
+            "(%d of %d pairs are like this). If they are new words, use --add-space.",
+            sheet.where(joined[0]),
+            targets[joined[0]][:40],
+            len(joined),
+            len(targets),
+        )

@@ -1,0 +1,81 @@
+"""The plain values that pass between the layers."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float32]
+Prompt: TypeAlias = Tokens | Floats  # [k] token ids, or [k, width] free vectors
+
+PromptKind: TypeAlias = Literal["tokens", "embeddings"]
+Status: TypeAlias = Literal["reached", "not_found", "unreachable", "error"]
+
+NO_PROMPT: Tokens = np.zeros(0, np.int64)
+
+
+def is_soft(prompt: Prompt) -> bool:
+    return prompt.dtype.kind == "f"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A pair as the user gave it. Each side has text, ids or both, and ids win."""
+
+    pair_id: str
+    state: str | None = None
+    target: str | None = None
+    state_ids: list[int] | None = None
+    target_ids: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A pair as one model sees it: `before + prompt + after` should produce `target`."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    target: tuple[int, ...]
+
+    @property
+    def tail(self) -> tuple[int, ...]:
+        """What follows the prompt in the one forward that scores every token of the target."""
+        return self.after + self.target[:-1]
+
+    def length(self, k: int) -> int:
+        return len(self.before) + k + len(self.tail)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """One row of the `outcomes` table: was this pair reached with at most `k` tokens?"""
+
+    model: str
+    parameters: int
+    precision: str
+    method: str
+    pair_id: str = ""
+    state: str | None = None
+    state_ids: list[int] | None = None
+    target: str | None = None
+    target_ids: list[int] | None = None
+    k: int = 0
+    status: Status = "error"
+    reached: bool = False
+    prompt_kind: PromptKind
+    prompt: str | None = None
+    prompt_ids: list[int] | None = None
+    prompt_length: int | None = None
+    prompt_embeddings: list[list[float]] | None = None
+    margin: float | None = None
+    loss: float | None = None
+    base_rank: int | None = None
+    base_loss: float | None = None
+    echo: bool | None = None
+    reached_as_text: bool | None = None
+    passes: float = 0.0
+    seconds: float = 0.0
+    passes_to_reach: float | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""Plans a study, hands its shards to workers and commits what they return."""

@@ -1,0 +1,41 @@
+"""What a study would take, worked out with no weights, no Ray and nothing written."""
+
+from dataclasses import dataclass
+
+from pipeline.config import Study
+from pipeline.methods.table import rules_of
+from pipeline.models.loading import has_gpu, weight_bytes
+from pipeline.pairs.read import read_pairs
+from pipeline.run.plan import Plan, most_passes
+from pipeline.run.study import results_of
+from pipeline.store.manifest import Arm
+from pipeline.store.writer import preview
+
+
+@dataclass(frozen=True)
+class Estimate:
+    arm: Arm
+    pairs: int
+    shards_left: int
+    most_passes: int  # for the shards that are left
+    parameters: int
+    weight_bytes: int
+
+
+def estimate(study: Study) -> list[Estimate]:
+    all_rules = rules_of(study)
+    plan = Plan(study, all_rules, read_pairs(study.pairs, add_space=study.add_space))
+    results, gpus = results_of(study), study.gpus_per_worker
+    arms, manifest = plan.arms(results.manifest(), lambda: has_gpu() if gpus is None else gpus > 0)
+    preview(results, manifest)
+    estimates = []
+    for planned, standing in zip(arms, results.survey(manifest.arms), strict=True):
+        pairs_left = sum(len(plan.shards[index]) for index in standing.missing)
+        size = weight_bytes(
+            planned.model.config, planned.arm.precision, trust_remote_code=study.trust_remote_code
+        )
+        passes = pairs_left * most_passes(planned.rules, planned.model)
+        estimates.append(
+            Estimate(planned.arm, len(plan.pairs), len(standing.missing), passes, *size)
+        )
+    return estimates

@@ -1,0 +1,118 @@
+"""study.json: what a folder of results holds, and what may be added to it."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from pipeline.errors import InputError, gist
+
+FORMAT_VERSION = 1
+
+
+class _Record(BaseModel):
+    # Unknown keys are kept, so that a release may add one without a new format version.
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Arm(_Record):
+    """One method on one model at one precision: a set of shard files in one table."""
+
+    table: str
+    model: str
+    revision: str
+    precision: str
+    method: str
+    # The method's own. Those left at their defaults stand apart, outside the arm's identity,
+    # so that a release which adds a setting can resume the results of one before it.
+    settings: dict[str, Any]
+    defaults: dict[str, Any]
+    shared: dict[str, Any]  # what all arms of the table must agree on
+    shards: int
+
+    @cached_property
+    def stem(self) -> str:
+        """Starts the arm's file names. The hash covers all that shapes their rows."""
+        identity = [
+            self.model,
+            self.revision,
+            self.precision,
+            self.method,
+            self.settings,
+            self.shared,
+        ]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        words = (self.model.rstrip("/").rsplit("/")[-1], self.precision, self.method)
+        readable = "-".join(re.sub(r"[^A-Za-z0-9]+", "-", word)[:40] for word in words)
+        return f"{readable.strip('-')}-{digest[:10]}"
+
+    def file(self, shard: int) -> str:
+        return f"{self.table}/{self.stem}-{shard:05}.parquet"
+
+    def differences(self, stored: "Arm") -> Iterator[str]:
+        """Why this arm cannot stand beside a stored one."""
+        if self.model == stored.model and self.revision != stored.revision:
+            yield f"the revision of {self.model} was {stored.revision} and is now {self.revision}"
+        if self.table == stored.table:
+            yield from _changes(stored.shared, self.shared, "")
+            if self.method == stored.method:
+                new = self.defaults | self.settings
+                old = self.defaults | stored.defaults | stored.settings
+                yield from _changes(old, new, f" of {self.method}")
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    arms: tuple[Arm, ...]
+    auto_precision: dict[str, str] = {}  # what `auto` came to mean, by model
+    libraries: tuple[dict[str, str], ...] = ()  # each set of versions that has added to the results
+
+    @classmethod
+    def parse(cls, data: bytes, name: str) -> Self:
+        try:
+            fields = json.loads(data)
+            if fields["format_version"] <= FORMAT_VERSION:
+                return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{name} is damaged, or is not ours ({gist(error)}). If it is ours, delete it and "
+                "run the study's command again: finished shards are found and kept."
+            ) from None
+        raise InputError(
+            f"{name} has format version {fields['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade llm-reachability."
+        )
+
+    def extended(self, new: "Manifest", begun: Collection[str], name: str) -> "Manifest":
+        """This with what is new. Arms whose stems are not in `begun` have no results to protect."""
+        wanted = {arm.stem for arm in new.arms}
+        kept = [arm for arm in self.arms if arm.stem in begun or arm.stem in wanted]
+        changes = dict.fromkeys(
+            change for arm in new.arms for stored in kept for change in arm.differences(stored)
+        )
+        if changes:
+            raise InputError(
+                f"{name} holds results that these would not match: {'; '.join(changes)}. "
+                "Undo the change, or give another --out. Models, precisions and methods can be "
+                "added, a method with other settings under a label of its own."
+            )
+        arms = {arm.stem: arm for arm in (*kept, *new.arms)}
+        libraries = (*self.libraries, *(v for v in new.libraries if v not in self.libraries))
+        return self.model_copy(
+            update={
+                "arms": tuple(arms.values()),
+                "auto_precision": self.auto_precision | new.auto_precision,
+                "libraries": libraries,
+            }
+        )
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], owner: str) -> Iterator[str]:
+    for key in dict.fromkeys([*old, *new]):
+        if old.get(key) != new.get(key):
+            was, now = json.dumps(old.get(key)), json.dumps(new.get(key))
+            yield f"{key}{owner} was {was} and is now {now}"

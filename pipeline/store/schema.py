@@ -1,0 +1,45 @@
+"""The columns of the `outcomes` table, which docs/results.md explains."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from pipeline.records import Outcome
+
+_IDS = pa.list_(pa.int32())
+
+OUTCOMES = pa.schema(
+    {
+        "model": pa.string(),
+        "parameters": pa.int64(),
+        "precision": pa.string(),
+        "method": pa.string(),
+        "pair_id": pa.string(),
+        "state": pa.string(),
+        "state_ids": _IDS,
+        "target": pa.string(),
+        "target_ids": _IDS,
+        "k": pa.int32(),
+        "status": pa.string(),
+        "reached": pa.bool_(),
+        "prompt_kind": pa.string(),
+        "prompt": pa.string(),
+        "prompt_ids": _IDS,
+        "prompt_length": pa.int32(),
+        "prompt_embeddings": pa.list_(pa.list_(pa.float32())),
+        "margin": pa.float64(),
+        "loss": pa.float64(),
+        "base_rank": pa.int32(),
+        "base_loss": pa.float64(),
+        "echo": pa.bool_(),
+        "reached_as_text": pa.bool_(),
+        "passes": pa.float64(),
+        "seconds": pa.float64(),
+        "passes_to_reach": pa.float64(),
+        "error": pa.string(),
+    }
+)
+
+
+def outcomes_table(outcomes: Sequence[Outcome]) -> pa.Table:
+    return pa.Table.from_pylist([vars(outcome) for outcome in outcomes], OUTCOMES)

@@ -1,0 +1,135 @@
+"""A study from a YAML file, from flags, or from both."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+import yaml
+
+from pipeline.config import SettingError, Study, usual_key, usual_spelling
+from pipeline.errors import InputError
+from pipeline.files import Place, decode, is_uri, read_input, without_secrets
+
+
+def bundled_study() -> Path:
+    package = Path(__file__).parent
+    # A wheel carries its own copy of the checkout's jobs/studies and data.
+    root = package / "bundled" if (package / "bundled").is_dir() else package.parent
+    return root / "jobs" / "studies" / "sample.yaml"
+
+
+def load_study(path: str | os.PathLike[str], **overrides: Any) -> Study:
+    """The study in a YAML file, with any of its fields overridden."""
+    return StudyFile.read(path).study(overrides)
+
+
+def default_out(source: str) -> str:
+    return f"results/{PurePosixPath(without_secrets(source)).stem}"
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    """A study file's settings, and where in it each one stands. The default has none."""
+
+    name: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    root: yaml.Node | None = None
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        place = Place.of(path)
+        if place.path.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")):
+            raise InputError(f"{place.name} is not a study file. Give it with --pairs.")
+        root, settings = _parse(decode(read_input(place), place.name), place.name)
+        with cls(place.name, {}, root).blamed({}):
+            settings = usual_spelling({k: v for k, v in settings.items() if v is not None})
+        settings.setdefault("out", default_out(place.name))
+        return cls(place.name, _beside(place.name, settings), root)
+
+    def study(self, overrides: Mapping[str, Any]) -> Study:
+        with self.blamed(overrides):
+            return Study(**(self.settings | usual_spelling(overrides)))
+
+    @contextmanager
+    def blamed(self, overrides: Mapping[str, Any]) -> Iterator[None]:
+        """Adds the file and the line to the refusal of a setting that came from this file."""
+        try:
+            yield
+        except SettingError as error:
+            if self.root is None or (error.place and error.place[0] in usual_spelling(overrides)):
+                raise
+            line = _line(self.root, error.place)
+            where = f"{self.name}, line {line}" if line else self.name
+            raise InputError(f"{where}: {error}") from None
+
+
+def _parse(text: str, name: str) -> tuple[yaml.Node, dict[Any, Any]]:
+    try:
+        root, settings = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{name}, line {mark.line + 1}" if mark else name
+        raise InputError(
+            f"{where}: this is not valid YAML ({getattr(error, 'problem', error)}). "
+            "Indent with spaces, and put single quotes around text that holds a colon or a backslash."
+        ) from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{name}: a study file holds settings, one a line, as in `pairs: a.csv`.")
+    _refuse_repeats(root, name, set())
+    return root, settings
+
+
+def _refuse_repeats(node: yaml.Node, name: str, visited: set[int]) -> None:
+    """PyYAML would silently keep the last of two equal keys."""
+    if id(node) in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(id(node))
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        keys, children = [key.value for key, _ in children], [value for _, value in children]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                line = key.start_mark.line + 1
+                raise InputError(f"{name}, line {line}: {key.value} is set twice. Keep one.")
+    for child in children:
+        _refuse_repeats(child, name, visited)
+
+
+def _line(node: yaml.Node, place: tuple[str | int, ...]) -> int | None:
+    line = None
+    for step in place:
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            node = node.value[step]
+            line = node.start_mark.line + 1
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if usual_key(key.value) == usual_key(step):
+                    node, line = value, key.start_mark.line + 1
+    return line
+
+
+def _beside(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Inputs are looked for beside the study file first, and then in the working folder."""
+    if is_uri(name):
+        return settings
+    folder = Path(name).expanduser().parent
+
+    def located(model: Any) -> Any:
+        spec = {"name": model} if isinstance(model, str) else model
+        path = isinstance(spec, dict) and (spec.get("folder") or spec.get("name"))
+        if isinstance(path, str) and (folder / path / "config.json").exists():
+            return spec | {"folder": str(folder / path)}
+        return model
+
+    settings = dict(settings)
+    pairs, models = settings.get("pairs"), settings.get("models")
+    if isinstance(pairs, str) and not is_uri(pairs) and (folder / pairs).exists():
+        settings["pairs"] = str(folder / pairs)
+    if models is not None:
+        settings["models"] = [
+            located(m) for m in (models if isinstance(models, list) else [models])
+        ]
+    return settings
