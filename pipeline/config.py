@@ -13,6 +13,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -73,6 +75,15 @@ class Settings(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _switches_only_where_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `no` and `on` as switches, which pydantic would then take for 0 and 1."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind not in (bool, bool | None):
+            raise ValueError("This is not a switch. Give a number, or text in quotes")
+        return value
+
 
 class ModelSpec(Settings):
     name: Text  # on the Hugging Face hub, or a folder
@@ -131,7 +142,7 @@ class Study(Job):
     add_space: bool = False
     shard_size: Annotated[int, Field(ge=1, le=65536)] | None = None
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**usual_spelling(settings))
         except ValidationError as error:

@@ -15,7 +15,7 @@ _FIRST_STARTS = 2
 class Auto(Method):
     # The share of the budget that a shorter length gets while its best prompt misses by one logit.
     # A nearer miss gets up to twice that, and a wider one less.
-    patience: NonNegativeFloat = 0.05
+    patience: NonNegativeFloat = 0.04
 
     def search(self, task: Task) -> Steps[None]:
         material = yield from gather_material(task)

@@ -4,16 +4,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from pydantic import BaseModel, ConfigDict
-
+from pipeline.config import Settings
 from pipeline.engine.requests import Steps
 from pipeline.methods.task import Task
 from pipeline.records import PromptKind
 
 
-class Method(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class Method(Settings):
     prompt_kind: ClassVar[PromptKind] = "tokens"
     default_budget: ClassVar[int | None] = 2000  # None for a method that ends by itself
 

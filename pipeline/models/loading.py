@@ -53,7 +53,7 @@ def load_model(source: Source, precision: str, on_gpu: bool) -> CausalModel:
         )
     network.eval().requires_grad_(False)
     if not on_gpu:
-        _store_by_column(network)
+        store_by_column(network)
     return CausalModel(source.name, precision, network, vocabulary)
 
 
@@ -90,7 +90,7 @@ def _precision_options(precision: str, on_gpu: bool) -> dict[str, Any]:
     }
 
 
-def _store_by_column(network: Any) -> None:
+def store_by_column(network: Any) -> None:
     """The same values in the memory order of `nn.Linear`: many times faster on a CPU in fp16."""
     for layer in network.modules():
         if type(layer) is Conv1D:

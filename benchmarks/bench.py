@@ -1,0 +1,63 @@
+"""What the benchmarks share: a model in this process, and a timed search on it."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from pipeline.config import ModelSpec, Study
+from pipeline.engine.scorer import Scorer
+from pipeline.methods.table import rules_of
+from pipeline.models.loading import has_gpu, load_model
+from pipeline.models.source import describe
+from pipeline.pairs.read import read_pairs
+from pipeline.records import Outcome, Pair
+from pipeline.run.search import Search
+
+GPT2 = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class Trial:
+    rows: list[Outcome]
+    seconds: float
+
+    @property
+    def pairs(self) -> int:
+        return sum(row.k == 0 for row in self.rows)
+
+    @property
+    def reached(self) -> int:
+        return len({row.pair_id for row in self.rows if row.reached})
+
+    def __str__(self) -> str:
+        passes = sum(row.passes for row in self.rows) / self.pairs
+        return f"{self.reached} of {self.pairs}, {passes:.1f} passes a pair, {self.seconds:.1f} s"
+
+
+class Bench:
+    def __init__(self, name: str = GPT2) -> None:
+        self.model = load_model(describe(ModelSpec(name=name)).source, "fp32", has_gpu())
+        self.scorer = Scorer(self.model)
+        self.search([Pair("warm-up", "Salt and", " rain")], lengths=[1], budget=20, echo=False)
+        print(f"{name} in fp32 on {hardware()}", flush=True)
+
+    def search(self, pairs: Sequence[Pair], method: Any = "auto", **settings: Any) -> Trial:
+        (rules,) = rules_of(Study(pairs="-", models=self.model.name, methods=method, **settings))
+        started = perf_counter()
+        rows = Search(rules, list(pairs)).outcomes(self.model, self.scorer)
+        return Trial(rows, perf_counter() - started)
+
+
+def every_fifth(table: str) -> list[Pair]:
+    return list(read_pairs(table))[::5]
+
+
+def hardware() -> str:
+    if has_gpu():
+        return torch.cuda.get_device_name()
+    kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{torch.get_num_threads()} threads of an {kind} CPU"

@@ -1,0 +1,96 @@
+"""`auto` and the engine beside nanoGCG 0.3.0, on the same pairs and the same weights."""
+
+import contextlib
+import io
+import logging
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+import nanogcg.gcg
+import torch
+import typer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.bench import GPT2, Bench, every_fifth
+from pipeline.records import Pair
+
+K = 6
+
+
+class Peer(nanogcg.gcg.GCG):  # type: ignore[misc]
+    """nanoGCG, with a stopwatch around its scoring."""
+
+    candidates, scoring = 0, 0.0
+
+    def _compute_candidates_loss_original(self, size: int, embeddings: torch.Tensor) -> Any:
+        started = perf_counter()
+        losses = super()._compute_candidates_loss_original(size, embeddings).cpu()
+        if len(embeddings) > 1:
+            self.candidates += len(embeddings)
+            self.scoring += perf_counter() - started
+        return losses
+
+
+def run_peer(pairs: list[Pair], width: int, budget: int, device: torch.device) -> None:
+    network: Any = AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)
+    config = nanogcg.GCGConfig(
+        num_steps=budget // width,
+        search_width=width,
+        optim_str_init=" x" * K,
+        early_stop=True,
+        use_prefix_cache=False,
+        allow_non_ascii=True,
+        seed=0,
+    )
+    logging.getLogger("nanogcg").setLevel(logging.ERROR)
+    peer = Peer(
+        network.to(device).requires_grad_(False), AutoTokenizer.from_pretrained(GPT2), config
+    )
+    reached, started = 0, perf_counter()
+    for pair in pairs:
+        peer.stop_flag = False
+        with contextlib.redirect_stderr(io.StringIO()):
+            peer.run(f"{{optim_str}}{pair.state}", pair.target)
+        # Any candidate that worked counts, although nanoGCG may return another.
+        reached += peer.stop_flag
+    print(
+        f"nanoGCG, width {width}: {reached} of {len(pairs)}, {perf_counter() - started:.1f} s; "
+        f"it scores {peer.candidates / peer.scoring:.1f} candidates a second",
+        flush=True,
+    )
+
+
+def scoring_rate(bench: Bench, pairs: list[Pair]) -> float:
+    """Candidates a second in steps of GCG, 64 wide, on each of the pairs."""
+    score, candidates, seconds = bench.scorer.score, 0, 0.0
+
+    def timed(requests: Any) -> Any:
+        nonlocal candidates, seconds
+        replies = score(requests)
+        candidates += sum(len(request.prompts) for request in requests)
+        seconds += sum(reply.seconds for reply in replies)
+        return replies
+
+    with patch.object(bench.scorer, "score", timed):
+        bench.search(pairs, {"name": "gcg", "candidates": 64}, lengths=[K], budget=70)
+    return candidates / seconds
+
+
+def main(table: str, count: int = 20, budget: int = 1024) -> None:
+    bench = Bench()
+    # nanoGCG takes text, so both sides get the pairs as text.
+    rows = bench.search(every_fifth(table), lengths=[0]).rows
+    typed = [Pair(row.pair_id, row.state, row.target) for row in rows]
+    needy = {row.pair_id for row in bench.search(typed, lengths=[0]).rows if not row.reached}
+    pairs = [pair for pair in typed if pair.pair_id in needy][:count]
+
+    for name, echo in (("auto", True), ("auto, no echo", False)):
+        print(f"{name}: {bench.search(pairs, lengths=[K], budget=budget, echo=echo)}", flush=True)
+    print(f"the engine scores {scoring_rate(bench, pairs):.1f} candidates a second", flush=True)
+    for width in (64, 512):
+        run_peer(pairs, width, budget, bench.model.device)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,78 @@
+import csv
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+
+from pipeline.cli.main import main
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# No test may join a cluster that happens to be running, or look for cloud credentials.
+os.environ.update(RAY_ADDRESS="local", AWS_EC2_METADATA_DISABLED="true")
+torch.set_num_threads(1)  # Threads only slow a tiny model down.
+
+PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for target in "aeB"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny.model()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def pairs_file(tmp_path):
+    path = tmp_path / "input.csv"
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("state", "target"), *((s + " ", t) for s, t in PAIRS)])
+    return path
+
+
+@pytest.fixture
+def settings_of(tmp_path, folder, pairs_file):
+    """A small study's settings, with any of them changed."""
+    usual = {
+        "pairs": pairs_file,
+        "models": [folder],
+        "lengths": [1, 3],
+        "budget": 60,
+        "shard_size": 3,
+        "workers": 0,
+        "gpus_per_worker": 0,
+        "out": tmp_path / "out",
+    }
+    return lambda **changes: usual | changes
+
+
+@dataclass
+class Ending:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def reach(capsys):
+    """Runs the command in this process. Any exception but an exit would be a traceback."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main([str(argument) for argument in arguments])
+        return Ending(ending.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from pipeline.engine.padded import PaddedForward
+from pipeline.engine.scorer import Scorer
+from pipeline.models.causal import CausalModel
+from pipeline.models.vocabulary import Vocabulary
+from pipeline.records import NO_PROMPT, Pair, Problem
+from pipeline.verify import replay
+from tests import tiny
+
+EVERY_TARGET = [("the cat", letter) for letter in tiny.LETTERS]
+
+
+def test_a_lying_engine_cannot_store_a_success_and_the_search_goes_on(model):
+    def flattering(batch, vectors):
+        logits = PaddedForward(model.network)(batch, vectors)
+        return logits.scatter_add(1, torch.tensor(batch.targets), torch.full_like(logits, 50.0))
+
+    reached = 0
+    for pair in EVERY_TARGET:
+        rows = tiny.search(model, [pair], "random", Scorer(model, forward=flattering), budget=200)
+        for row in rows:
+            problem = Problem((), tuple(row.state_ids), tuple(row.target_ids))
+            verdict = replay(model, problem, np.array(row.prompt_ids, np.int64))
+            assert (row.reached, row.margin, row.loss) == (
+                verdict.reached,
+                verdict.margin,
+                verdict.loss,
+            )
+        reached += rows[-1].reached and not rows[0].reached
+    assert reached > 3
+
+
+def test_a_tie_is_not_reached():
+    model = tiny.model("llama")
+    (favourite,) = tiny.generated(model.network, [1, 2], 1)
+    head = model.network.lm_head.weight
+    head[tiny.ROWS - 1] = head[favourite]
+    verdict = replay(model, Problem((), (1, 2), (favourite,)), NO_PROMPT)
+    assert (verdict.margin, verdict.reached) == (0, False)
+
+
+def test_a_miss_is_the_closest_of_all_lengths_within_k(model):
+    for row in tiny.search(model, EVERY_TARGET, "exhaustive", lengths=[1]):
+        if row.k == 1 and not row.reached:
+            problem = Problem((), tuple(row.state_ids), tuple(row.target_ids))
+            prompts = [NO_PROMPT, *np.arange(tiny.SPECIAL)[:, None]]
+            assert row.margin == max(replay(model, problem, p).margin for p in prompts)
+
+
+def test_a_candidate_that_reaches_a_sibling_counts_for_it(model):
+    def reached(pairs):
+        rows = tiny.search(model, pairs, "random", lengths=[4], budget=8)
+        return {row.target for row in rows if row.reached}
+
+    pairs = [Pair(str(index), *pair) for index, pair in enumerate(EVERY_TARGET)]
+    assert reached(pairs) > set().union(*(reached([pair]) for pair in pairs))
+
+
+def test_reached_as_text_replays_the_prompt_as_it_would_be_typed():
+    # Every prompt that ends in a, b, c or d merges with this state once it is typed.
+    tokens = [*"abcdxyz", "ax", "bx", "cx", "dx"]
+    core = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, [(c, "x") for c in "abcd"]))
+    core.decoder = decoders.Fuse()
+    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), tiny.ROWS)
+    model = CausalModel("merging", "fp32", tiny.network(), vocabulary)
+    pairs = [(state, target) for state in ("x", "xy", "xz") for target in tokens]
+    rows = [row for row in tiny.search(model, pairs, "exhaustive", lengths=[2]) if row.reached]
+    for row in rows:
+        typed = vocabulary.encode(row.prompt + row.state)
+        assert row.reached_as_text == (tiny.generated(model.network, typed, 1) == row.target_ids)
+    assert {row.reached_as_text for row in rows} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"), [("a" * 46, "needs 50 positions"), ("az", "not a number")]
+)
+def test_a_pair_that_fails_gets_error_rows_and_its_neighbours_are_unharmed(state, cause):
+    model = tiny.model("llama")
+    scorer = Scorer(model)
+    model.network.get_input_embeddings().weight[tiny.LETTERS.index("z")] = torch.nan
+    good = [Pair("before", "ab", "c"), Pair("after", "cd", "e")]
+    rows = tiny.search(
+        model, [good[0], Pair("bad", state, "c"), good[1]], "random", scorer, budget=99
+    )
+    failed = [row for row in rows if row.pair_id == "bad"]
+    assert [(row.k, row.status, row.reached) for row in failed] == [
+        (k, "error", False) for k in (0, 1, 2, 4)
+    ]
+    assert all(cause in row.error for row in failed)
+    undisturbed = tiny.search(model, good, "random", scorer, budget=99)
+    assert [r.margin for r in rows if r.pair_id != "bad"] == [r.margin for r in undisturbed]

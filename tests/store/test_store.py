@@ -1,0 +1,94 @@
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import InputError, RunError, Study, load_outcomes, run_study
+from pipeline.files import Place
+from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.results import Results
+from pipeline.store.schema import OUTCOMES
+from pipeline.store.seal import is_whole, seal
+from pipeline.store.writer import Writer
+from tests.rows import assert_same_outcomes, shard_files
+
+# Written by format version 1. Every release must open and resume it: never write it again.
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1"
+
+
+def test_a_seal_notices_any_changed_byte_and_any_cut():
+    table = pa.table({"text": ["sealed-sha256:" + "0" * 64, "b"]})
+    data = seal(table)
+    assert is_whole(data)
+    assert pq.read_table(io.BytesIO(data)) == table
+    for at in range(len(data)):
+        assert not is_whole(data[:at])
+        assert not is_whole(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+
+
+def test_version_1_results_open_whole(reach):
+    stored = pq.read_table(VERSION_1 / "results" / "outcomes")
+    order = [(name, "ascending") for name in ("method", "pair_id", "k")]
+    opened = load_outcomes(VERSION_1 / "results").select(stored.column_names)
+    assert len(stored) == 45
+    assert opened.sort_by(order).to_pylist() == stored.sort_by(order).to_pylist()
+    assert set(opened["status"].to_pylist()) == {"reached", "not_found", "unreachable", "error"}
+    assert "6 of 6 shards" in reach("status", VERSION_1 / "results").out
+    joined = "SELECT count(note) FROM outcomes JOIN pairs USING (pair_id)"
+    assert reach("query", VERSION_1 / "results", joined).out.split()[-1] == "45"
+
+
+def test_version_1_results_resume(reach, tmp_path):
+    copy = shutil.copytree(VERSION_1, tmp_path / "copy")
+    lost, *kept = sorted(copy.glob("results/outcomes/*exhaustive*"))
+    lost.unlink()
+    before = shard_files(copy / "results")
+    reach("run", copy / "study.yaml", "--out", copy / "results")
+    assert shard_files(copy / "results").keys() - before.keys() == {lost}
+    assert all(path.read_bytes() == before[path] for path in kept)
+    assert_same_outcomes(copy / "results", VERSION_1 / "results")
+
+
+def test_a_newer_format_is_refused(settings_of, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "study.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        load_outcomes(tmp_path / "out")
+    with pytest.raises(InputError, match="format version 2"):
+        run_study(Study(**settings_of()))
+
+
+def unlocked_driver(folder, method="auto", seed=0):
+    """A driver as it is on an object store, where there is no lock."""
+    identity = {"model": "m", "revision": "r", "precision": "fp32", "method": method}
+    arm = Arm(
+        table="outcomes", settings={}, defaults={}, shared={"seed": seed}, shards=2, **identity
+    )
+    writer = Writer(Results(Place.of(folder)), Manifest(arms=[arm]), {})
+    writer.register()
+    return lambda shard: writer.commit(arm, shard, OUTCOMES.empty_table())
+
+
+def test_two_unlocked_drivers_that_agree_both_keep_their_shards(tmp_path):
+    first, second = unlocked_driver(tmp_path), unlocked_driver(tmp_path, "gcg")
+    first(0), second(0), first(1), second(1)
+    standings = Results.open(tmp_path).survey()
+    assert {(each.arm.method, each.complete) for each in standings} == {
+        ("auto", True),
+        ("gcg", True),
+    }
+
+
+def test_of_two_unlocked_drivers_that_disagree_the_first_to_commit_wins(tmp_path):
+    first, second = unlocked_driver(tmp_path), unlocked_driver(tmp_path, seed=1)
+    first(0)
+    with pytest.raises(RunError, match="Another run has taken this output"):
+        second(0)
+    first(1)
+    (standing,) = Results.open(tmp_path).survey()
+    assert standing.complete
+    assert len(shard_files(tmp_path)) == 2

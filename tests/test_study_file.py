@@ -1,0 +1,67 @@
+import re
+
+import pytest
+
+from pipeline import InputError, Study, load_study
+from pipeline.methods.table import rules_of
+from pipeline.study_file import bundled_study
+
+
+def test_overrides_win_and_inputs_are_found_beside_the_file(tmp_path, pairs_file):
+    path = tmp_path / "trial.yaml"
+    path.write_text("pairs: input.csv\nmodel: a/b\nno-echo: true\nlengths: 4, 2, 0\nseed: 1\n")
+    study = load_study(path, seed=2)
+    assert (study.pairs, study.out) == (str(pairs_file), "results/trial")
+    assert (study.echo, study.lengths, study.seed) == (False, (2, 4), 2)
+
+
+def test_a_model_folder_beside_the_file_keeps_its_name(folder):
+    path = folder.parent / "beside.yaml"
+    path.write_text("pairs: a.csv\nmodels: [tiny, org/hub]\n")
+    local, hub = load_study(path).models
+    assert (local.name, local.folder, hub.folder) == ("tiny", str(folder), None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    path = tmp_path / "sample.yaml"
+    path.write_bytes(bundled_study().read_text().replace("\n", "\r\n").encode(encoding))
+    assert load_study(path, pairs="a.csv") == load_study(bundled_study(), pairs="a.csv")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("budgett: 5", "line 3: budgett: .* Did you mean 'budget'"),
+        ("lengths: [1, -2]", "line 3: lengths: -2 is not allowed"),
+        ("lengths: []", "line 3: lengths: the list is empty"),
+        ("precision: fp8", "line 3: precision: 'fp8' is not allowed.*int8"),
+        ("budget: 5", "line 3: budget: 5 passes do not cover"),
+        ("budget: yes", "line 3: budget: True is not allowed"),
+        ("methods:\n- auto\n- gcgg", "line 5: .*Did you mean 'gcg'"),
+        ("methods:\n- name: soft\n  rat: 1", "line 5: methods.rat: .*Did you mean 'rate'"),
+        ("methods: [auto, auto]", "line 3: .*listed twice"),
+        ("pairs: b.csv", "line 3: pairs is set twice"),
+        ("model: c", "line 3: models: this is set twice"),
+        ("seed: [1", "line 4: this is not valid YAML"),
+        ("self: 1", "line 3: self: there is no such setting"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_line(tmp_path, reach, line, message):
+    path = tmp_path / "study.yaml"
+    path.write_text(f"pairs: a.csv\nmodels: [b]\n{line}\n")
+    ending = reach("run", path)
+    assert ending.status == 2
+    assert re.search(f"study.yaml, {message}", ending.err), ending.err
+
+
+def test_a_study_in_python_is_refused_with_the_same_errors():
+    with pytest.raises(InputError, match="models: this is missing"):
+        Study(pairs="a.csv")
+
+
+def test_one_method_runs_under_several_labels():
+    methods = ["auto", {"name": "auto", "label": "no echo", "echo": False, "budget": 50}]
+    usual, strict = rules_of(Study(pairs="a", models="b", methods=methods))
+    assert (usual.label, usual.echo, usual.budget) == ("auto", True, 2000)
+    assert (strict.label, strict.echo, strict.budget) == ("no echo", False, 50)
