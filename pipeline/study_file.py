@@ -74,9 +74,9 @@ def _parse(text: str, name: str) -> tuple[yaml.Node, dict[Any, Any]]:
         where = f"{name}, line {mark.line + 1}" if mark else name
         raise InputError(
             f"{where}: this is not valid YAML ({getattr(error, 'problem', error)}). "
-            "Indent with spaces, and put single quotes around text that holds a colon or a backslash."
+            "Indent with spaces, and put single quotes around text with a colon or backslash."
         ) from None
-    if not isinstance(settings, dict):
+    if root is None or not isinstance(settings, dict):
         raise InputError(f"{name}: a study file holds settings, one a line, as in `pairs: a.csv`.")
     _refuse_repeats(root, name, set())
     return root, settings

@@ -42,7 +42,6 @@ def guarded_environment():
             "RAY_TMPDIR": home,
             "HF_HOME": HF_HOME,
             "HF_HUB_OFFLINE": "1",
-            "CUDA_VISIBLE_DEVICES": "",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(CHECKOUT / "tests" / "guard"),
             "BLOCKED_HOSTS_FILE": str(blocked),

@@ -29,12 +29,12 @@ def run(
     ] = None,
     models: Annotated[
         list[str] | None,
-        _option("A Hugging Face name or a folder. Repeat for several.", "--model", metavar="NAME"),
+        _option("A Hugging Face name or a folder. Repeatable.", "--model", metavar="NAME"),
     ] = None,
     methods: Annotated[
         list[str] | None,
         _option(
-            "auto (the default), gcg, soft, random, greedy, paper or exhaustive. Repeat for several.",
+            "auto (the default), gcg, soft, random, greedy, paper or exhaustive. Repeatable.",
             "--method",
             metavar="NAME",
         ),
@@ -44,7 +44,7 @@ def run(
     ] = None,
     precision: Annotated[
         list[str] | None,
-        _option("auto (the default), fp32, bf16, fp16 or int8. Repeat for several.", metavar="P"),
+        _option("auto (the default), fp32, bf16, fp16 or int8. Repeatable.", metavar="P"),
     ] = None,
     budget: Annotated[
         int | None, _option("The most one method may spend on one pair.", metavar="PASSES")
@@ -83,7 +83,10 @@ def run(
         bool, _option("Check the study and show its size, loading no weights.", "--dry-run")
     ] = False,
 ) -> None:
-    """Search for prompts that reach each pair. The same command resumes. Flags override the file."""
+    """Search for prompts that reach each pair.
+
+    Flags override the study file. The same command, run again, resumes.
+    """
     from pipeline.config import Study
     from pipeline.run.study import complete
     from pipeline.study_file import StudyFile, bundled_study

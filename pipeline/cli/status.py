@@ -28,10 +28,8 @@ def conclude(results: "Results", standings: list["Standing"]) -> None:
     print("Share of pairs reached with a prompt of at most k tokens:\n")
     print_rows(names, (_curve(standing, lengths) for standing in standings))
     done, total = sum(len(s.whole) for s in standings), sum(s.arm.shards for s in standings)
-    place = results.place
-    print(
-        f"\n{done} of {total} shards are in {printable(place.path if place.is_local else place.name)}"
-    )
+    place = results.place.path if results.place.is_local else results.place.name
+    print(f"\n{done} of {total} shards are in {printable(place)}")
 
     if damaged := sum(len(standing.damaged) for standing in standings):
         log.warning("Damaged shard files: %d.", damaged)

@@ -52,7 +52,7 @@ class _CpuLinear(nn.Module):
         self.weight, self.bias = weight, bias
 
     def forward(self, rows: Tensor) -> Tensor:
-        result: Tensor = _FrozenProduct.apply(rows, self.weight, self.bias)
+        result: Tensor = _FrozenProduct.apply(rows, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return result
 
 

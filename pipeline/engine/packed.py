@@ -108,8 +108,8 @@ def _attend(
     nodes, places = tree
 
     def spread(packed: Tensor) -> Tensor:  # -> [rows, heads, length, width]
-        by_node = packed[0].transpose(0, 1).index_select(0, nodes.flatten())
-        return by_node.unflatten(0, nodes.shape).transpose(1, 2)
+        by_node: Tensor = packed[0].transpose(0, 1).index_select(0, nodes.flatten())
+        return by_node.view(*nodes.shape, *by_node.shape[1:]).transpose(1, 2)
 
     band, length = None, nodes.shape[1]
     if sliding_window and sliding_window < length:

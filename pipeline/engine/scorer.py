@@ -74,13 +74,15 @@ class Scorer:
         replies = {}
         for index, block, summary, total in zip(order, blocks, summaries, gradients, strict=True):
             at = objectives.scores(summary)
-            slope = Slope(float(at.loss[0]), float(at.margin[0]), total / len(block.targets))
+            slope = Slope(
+                float(at.loss[0]), float(at.margin[0]), total / np.float32(len(block.targets))
+            )
             replies[index] = Reply(slope, GRADIENT_PASSES, block.length * per_token)
         return [replies[index] for index in range(len(requests))]
 
     def look_up(self, requests: Sequence[Nearest]) -> list[Reply]:
         started = perf_counter()
-        answers = {}
+        answers: dict[int, Tokens] = {}
         for metric in {request.metric for request in requests}:
             chosen = {i: request for i, request in enumerate(requests) if request.metric == metric}
             found = self.embeddings.nearest(list(chosen.values()), metric)

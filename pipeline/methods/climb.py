@@ -59,7 +59,7 @@ class Climb:
             heapq.heappush(self._footholds, here)
 
     def _sources(self, prompt: Tokens) -> Steps[list[Tokens]]:
-        """Ranked tokens for each position. A source that is listed twice is drawn twice as often."""
+        """Ranked tokens for each position. Listing a source again makes it likelier to be drawn."""
         task, material, k = self._task, self._material, self.k
         downhill = -(yield from task.gradient(prompt)).gradient
         steepest = yield from task.nearest(downhill, _TOP, "dot", k=k)

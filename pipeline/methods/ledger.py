@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -88,7 +89,8 @@ class Ledger:
         typed: dict[int, bool] = {}
         for entry in self.entries:
             if self.shortest > entry.k and self.error is None:
-                self._replay_lead(entry.k)
+                with suppress(PairError):  # The row then keeps a miss that was replayed before.
+                    self._replay_lead(entry.k)
             if self.shortest <= entry.k:
                 entry.status, entry.finding = "reached", self.best(entry.k)
                 prompt = entry.finding.prompt

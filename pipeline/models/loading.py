@@ -27,15 +27,16 @@ def auto_precision(config: Any, on_gpu: bool) -> str:
 
 
 def load_model(source: Source, precision: str, on_gpu: bool) -> CausalModel:
-    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers_logging.disable_progress_bar()
     try:
-        network, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.location,
             device_map={"": 0 if on_gpu else "cpu"},
             output_loading_info=True,
             **_precision_options(precision, on_gpu),
             **source.options,
         )
+        network, report = loaded
         vocabulary = read_vocabulary(source, len(network.get_input_embeddings().weight))
     except torch.OutOfMemoryError as error:
         raise LoadError(
@@ -60,9 +61,7 @@ def load_model(source: Source, precision: str, on_gpu: bool) -> CausalModel:
 def weight_bytes(config: Any, precision: str, *, trust_remote_code: bool) -> tuple[int, int]:
     """The number of parameters and the memory that they take, with no weight loaded."""
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            config, trust_remote_code=trust_remote_code
-        )
+        network = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     parameters = network.num_parameters()
     if precision != "int8":
         return parameters, parameters * _TYPES[precision].itemsize
@@ -81,9 +80,7 @@ def _precision_options(precision: str, on_gpu: bool) -> dict[str, Any]:
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     # Outliers are picked over a whole batch, so with any threshold but 0 a sequence's logits
     # would depend on its neighbours and on its own later tokens, and no success would replay.
-    quantisation = BitsAndBytesConfig(  # type: ignore[no-untyped-call]
-        load_in_8bit=True, llm_int8_threshold=0.0
-    )
+    quantisation = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
     return {
         "dtype": torch.float16 if on_gpu else torch.float32,
         "quantization_config": quantisation,

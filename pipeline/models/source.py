@@ -8,8 +8,8 @@ from typing import Any
 
 from huggingface_hub.errors import GatedRepoError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file
 
 from pipeline.config import Job, ModelSpec
 from pipeline.errors import InputError, gist
@@ -47,7 +47,7 @@ class Description:
 def describe(spec: ModelSpec, job: Job | None = None) -> Description:
     """Reads the model's configuration and tokenizer, and refuses a model that cannot be used."""
     job = job or Job(models=(spec,))
-    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers_logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     folder = _folder(spec)
     location = str(folder) if folder else spec.name

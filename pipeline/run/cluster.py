@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -127,7 +129,10 @@ def _init(env_vars: dict[str, str] | None = None, **options: Any) -> None:
     if not submitted.get("runtime_env", {}).get("py_modules"):
         # Workers then run the driver's code, whatever their nodes have installed.
         environment["py_modules"] = [str(Path(__file__).parents[1])]
+    on_terminate = signal.getsignal(signal.SIGTERM)
     ray.init(runtime_env=environment, logging_level=logging.ERROR, log_to_driver=False, **options)
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler exits without a word.
 
 
 def _start_private(home: Path, stack: ExitStack) -> None:

@@ -27,9 +27,9 @@ def check_ids(pairs: Pairs, model: Description) -> None:
                 else:
                     continue
                 raise InputError(
-                    f"{pairs.origin.where(row)}: the {side}'s ids {problem} {model.source.name}, so "
-                    "they belong to another tokenizer. Use the model that they were made for, or "
-                    "remove the id columns so that the text is tokenized."
+                    f"{pairs.origin.where(row)}: the {side}'s ids {problem} {model.source.name}, "
+                    "so they belong to another tokenizer. Use the model that they were made for, "
+                    "or remove the id columns so that the text is tokenized."
                 )
 
 

@@ -17,8 +17,8 @@ from tests.conftest import PAIRS
 from tests.rows import assert_same_outcomes, rows_of, shard_files
 
 CONTRACT = """model parameters precision method pair_id state state_ids target target_ids k status
-reached prompt_kind prompt prompt_ids prompt_length prompt_embeddings margin loss base_rank base_loss
-echo reached_as_text passes seconds error"""
+reached prompt_kind prompt prompt_ids prompt_length prompt_embeddings margin loss base_rank
+base_loss echo reached_as_text passes seconds error"""
 
 
 @pytest.fixture

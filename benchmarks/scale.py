@@ -1,0 +1,87 @@
+"""How the driver bears a large study, and what a second worker adds. Uses a tiny model."""
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import typer
+
+from benchmarks.memory import peak_memory
+from benchmarks.shapes import save_random_model
+from pipeline import Study, load_outcomes, run_study
+from pipeline.run.backlog import Backlog
+from pipeline.run.crew import Crew
+from pipeline.store.writer import Writer
+
+app = typer.Typer(add_completion=False)
+
+
+def tiny_study(folder: str, pairs: int, **settings: Any) -> Study:
+    path = Path(folder, f"{pairs}.csv")
+    rng = np.random.default_rng(0)
+    with path.open("w") as file:
+        file.write("state,target\n")
+        for _ in range(pairs):
+            target, *state = map(str, rng.integers(1000, size=17).tolist())
+            file.write(f"{' '.join(state)}, {target}\n")
+    model = save_random_model("tiny", f"{folder}/model")
+    return Study(pairs=path, models=model, precision="fp32", **{"out": f"{folder}/out"} | settings)
+
+
+@app.command()
+def driver(pairs: int = 1_000_000) -> None:
+    """The driver alone: it plans, builds every shard and commits it, at full speed.
+
+    No cluster here could keep it busy, so each shard is answered with a copy of the real outcomes
+    of one. Ray's own cost for each call is therefore not in the figure.
+    """
+    with TemporaryDirectory() as folder:
+        sample = tiny_study(folder, 256, budget=12, workers=0, shard_size=256, out=f"{folder}/one")
+        run_study(sample)
+        table, planned = load_outcomes(f"{folder}/one").combine_chunks(), 0.0
+
+        def answer_at_once(_: Crew, backlog: Backlog) -> Any:
+            nonlocal planned
+            planned = perf_counter()
+            while backlog:
+                ticket = backlog.take()
+                ticket.shard()
+                yield ticket, table
+
+        study = tiny_study(folder, pairs, workers=0)
+        with patch.object(Crew, "run", answer_at_once):
+            started = perf_counter()
+            run_study(study)
+            ended = perf_counter()
+        shards = len(list(Path(folder, "out", "outcomes").iterdir()))
+    print(
+        f"{pairs:,} pairs: planned in {planned - started:.1f} s; {shards:,} shards committed at "
+        f"{shards / (ended - planned):.0f} a second; peak {peak_memory(os.getpid()) / 1e9:.2f} GB"
+    )
+
+
+@app.command()
+def workers(pairs: int = 384) -> None:
+    """One one-core actor against two, between the second commit and the last."""
+    commit, rates = Writer.commit, []
+    for count in (1, 2):
+        times: list[float] = []
+
+        def timed(*arguments: Any, times: list[float] = times) -> None:
+            commit(*arguments)
+            times.append(perf_counter())
+
+        with TemporaryDirectory() as folder, patch.object(Writer, "commit", timed):
+            settings = {"workers": count, "cpus_per_worker": 1, "gpus_per_worker": 0}
+            run_study(tiny_study(folder, pairs, budget=600, shard_size=8, **settings))
+        rates.append((len(times) - 2) / (times[-1] - times[1]))
+        print(f"{count} of one core: {rates[-1]:.2f} shards a second", flush=True)
+    print(f"two are {rates[1] / rates[0]:.2f} times as fast as one")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,34 @@
+# The job of cluster.yaml as a KubeRay RayJob. docs/cluster.md says how to build the image.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: llm-reachability
+spec:
+  entrypoint: python /home/ray/checkout/jobs/reachability.py --out s3://BUCKET/sample
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: head
+              image: &image REGISTRY/llm-reachability
+              envFrom: [{secretRef: {name: results-bucket}}]
+              resources:
+                limits: {cpu: "4", memory: 12Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: *image
+                resources:
+                  limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
