@@ -94,7 +94,7 @@ def _read(text: str, name: str, above: int, delimiter: str, quoting: Any) -> She
             'around the whole cell, and double each one inside it ("").'
         ) from None
     sheet = Sheet(name, dict(zip(_distinct(header[:named]), columns, strict=True)), numbers)
-    _refuse_padding(sheet, header[1:named])
+    _mind_padding(sheet, header[1:named])
     return sheet
 
 
@@ -106,19 +106,22 @@ def _distinct(header: list[str]) -> list[str]:
     return names
 
 
-def _refuse_padding(sheet: Sheet, later_titles: list[str]) -> None:
+def _mind_padding(sheet: Sheet, later_titles: list[str]) -> None:
     """A space after every delimiter may be layout or text, and here it would change the pair."""
-    later = [sheet.cells(name) for name in list(sheet.columns)[1:]]
-    cells = [*later_titles, *(cell for column in later for cell in column[:1000] if cell)]
-    if not sheet.numbers or not all(cell.startswith(" ") for cell in cells):
+    later = {name: sheet.cells(name)[:1000] for name in list(sheet.columns)[1:]}
+    cells = [cell for column in later.values() for cell in column if cell]
+    if not cells or not all(cell.startswith(" ") for cell in cells):
         return
-    # One plain space before each target is just what targets look like.
-    target = find_roles(sheet.columns).get("target")
-    if list(sheet.columns)[1:] != [target] or any(cell.startswith(("  ", ' "')) for cell in cells):
-        raise InputError(
-            f"{sheet.where(0)}: a space follows every delimiter, and spaces are part of a state "
-            "or target. Remove those that only pad the columns, in the header too."
-        )
+    roles = find_roles(sheet.columns)
+    targets = later.get(roles.get("target", ""), [])
+    # A state or a target may well start with one space. More than that looks like layout.
+    other_columns = later.keys() - {roles.get("state"), roles.get("target")}
+    doubled = bool(targets) and all(cell.startswith(("  ", ' "')) for cell in targets)
+    problem = f"{sheet.where(0)}: a space follows every delimiter, and spaces are part of a pair."
+    if all(title.startswith(" ") for title in later_titles) and (len(later) > 1 or doubled):
+        raise InputError(f"{problem} Remove those that only pad the columns, in the header too.")
+    if other_columns or doubled:
+        log.warning("%s If they only pad the columns, remove them.", problem)
 
 
 def _restore_line_breaks(sheet: Sheet) -> None:

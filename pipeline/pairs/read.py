@@ -93,7 +93,7 @@ def _as_pairs(rows: pa.Table | pa.RecordBatch) -> list[Pair]:
 
 
 def _read_sheet(place: Place) -> Sheet:
-    """The content decides the format, as files are often misnamed."""
+    """Mostly the content decides the format, as files are often misnamed."""
     data = read_input(place)
     if data.startswith(b"PAR1"):
         return read_parquet(data, place.name)
@@ -102,7 +102,7 @@ def _read_sheet(place: Place) -> Sheet:
             raise InputError(f"{place.name} is {kind}.")
     text = decode(data, place.name)
     named_json = place.path.lower().endswith((".json", ".jsonl", ".ndjson"))
-    if re.match(r"\s*[\[{]" if named_json else r'\s*(\[\s*)?\{\s*"', text):
+    if re.match(r"\s*\S" if named_json else r'\s*(\[\s*)?\{\s*"', text):
         return read_json(text, place.name)
     return read_delimited(text, place.name)
 

@@ -38,7 +38,7 @@ def read_parquet(data: bytes, name: str) -> Sheet:
 def read_json(text: str, name: str) -> Sheet:
     """One object for each pair: one after another, in a list, or in a list under one key."""
     values = json_values(text, name)
-    line, first = next(values)
+    line, first = next(values, (1, []))
     listed = _rows_within(first)
     if listed is None:
         return _sheet(chain([(line, first)], values), name, "line")

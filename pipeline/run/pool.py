@@ -104,7 +104,7 @@ class Pool:
             return
         ray.kill(call.actor)
         if call.ticket:
-            self._backlog.lost(call.ticket, gist(cause or error))
+            self._backlog.lost(call.ticket, gist(cause) if cause else type(error).__name__)
             return
         self._failed_starts += 1
         if self._failed_starts > self._job.retries + len(self._calls) and not self._busy:

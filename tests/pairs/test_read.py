@@ -171,3 +171,10 @@ def test_a_mangled_file_gives_whole_pairs_or_a_refusal(read, text, at, noise):
         assert "pairs.csv" in str(error)
     else:
         assert all(pair.state and pair.target for pair in pairs)
+
+
+def test_spaces_that_may_be_padding_are_kept_with_a_warning(read, caplog):
+    assert texts(read("id,state,target\n1, a, b\n")) == [(" a", " b")]
+    assert not caplog.records
+    assert texts(read("id,state,target\n1, a,  b\n")) == [(" a", "  b")]
+    assert "a space follows every delimiter" in caplog.text

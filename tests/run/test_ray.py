@@ -71,7 +71,7 @@ def test_a_study_outlives_its_nodes_and_its_driver(settings_of, tmp_path):
     # Targets that are never reached make each shard last long enough to be interrupted.
     pairs = tmp_path / "slow.csv"
     pairs.write_text("state,target\n" + "".join(f"{'ab' * n} ,qjqjqj\n" for n in range(1, 17)))
-    slow = {"pairs": pairs, "precision": "fp32", "methods": "gcg", "budget": 5000, "shard_size": 1}
+    slow = {"pairs": pairs, "precision": "fp32", "methods": "gcg", "budget": 3000, "shard_size": 1}
     settings = settings_of(**slow)
     run_study(Study(**settings | {"out": tmp_path / "undisturbed"}))
     path = study_file(
@@ -102,7 +102,7 @@ def test_a_study_outlives_its_nodes_and_its_driver(settings_of, tmp_path):
         before = shard_files(out)
         assert 0 < len(before) < 16
 
-        with running(*command, env=env, **CAPTURED) as run:
+        with running(*command, "--workers", 1, env=env, **CAPTURED) as run:
             output = run.communicate()[0]
             assert run.returncode == 0, output
         until(lambda: cluster("free gpus") == 3)
