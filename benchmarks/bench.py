@@ -60,4 +60,4 @@ def hardware() -> str:
     if has_gpu():
         return torch.cuda.get_device_name()
     kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return f"{torch.get_num_threads()} threads of an {kind} CPU"
+    return f"a CPU ({kind}, threads: {torch.get_num_threads()})"
