@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
@@ -32,7 +33,10 @@ class Peer(nanogcg.gcg.GCG):  # type: ignore[misc]
         return losses
 
 
-def run_peer(pairs: list[Pair], width: int, budget: int, device: torch.device) -> None:
+def run_peer(
+    pairs: list[Pair], width: int, budget: int, device: torch.device, limit: float
+) -> float:
+    """Gives the seconds that it took. No pair is begun after `limit` seconds."""
     network: Any = AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)
     config = nanogcg.GCGConfig(
         num_steps=budget // width,
@@ -47,18 +51,20 @@ def run_peer(pairs: list[Pair], width: int, budget: int, device: torch.device) -
     peer = Peer(
         network.to(device).requires_grad_(False), AutoTokenizer.from_pretrained(GPT2), config
     )
-    reached, started = 0, perf_counter()
-    for pair in pairs:
+    tried, reached, started = 0, 0, perf_counter()
+    while tried < len(pairs) and perf_counter() - started < limit:
         peer.stop_flag = False
         with contextlib.redirect_stderr(io.StringIO()):
-            peer.run(f"{{optim_str}}{pair.state}", pair.target)
+            peer.run(f"{{optim_str}}{pairs[tried].state}", pairs[tried].target)
         # Any candidate that worked counts, although nanoGCG may return another.
-        reached += peer.stop_flag
+        tried, reached = tried + 1, reached + peer.stop_flag
+    seconds = perf_counter() - started
     print(
-        f"nanoGCG, width {width}: {reached} of {len(pairs)}, {perf_counter() - started:.1f} s; "
+        f"nanoGCG, width {width}: {reached} of the first {tried}, {seconds:.1f} s; "
         f"it scores {peer.candidates / peer.scoring:.1f} candidates a second",
         flush=True,
     )
+    return seconds
 
 
 def scoring_rate(bench: Bench, pairs: list[Pair]) -> float:
@@ -88,8 +94,9 @@ def main(table: str, count: int = 20, budget: int = 1024) -> None:
     for name, echo in (("auto", True), ("auto, no echo", False)):
         print(f"{name}: {bench.search(pairs, lengths=[K], budget=budget, echo=echo)}", flush=True)
     print(f"the engine scores {scoring_rate(bench, pairs):.1f} candidates a second", flush=True)
-    for width in (64, 512):
-        run_peer(pairs, width, budget, bench.model.device)
+    seconds = run_peer(pairs, 64, budget, bench.model.device, math.inf)
+    # Once the wider search has taken longer, it cannot set the time to beat.
+    run_peer(pairs, 512, budget, bench.model.device, seconds)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pipeline.errors import RunError, gist
@@ -14,14 +15,20 @@ def write(place: Place, data: bytes) -> None:
     try:
         if place.is_local:
             _write_and_rename(Path(place.path), data)
-        else:  # An object appears only once its upload is complete.
-            with place.system.open_output_stream(place.path, compression=None) as stream:
-                stream.write(data)
+        else:
+            # In a thread, out of the reach of Ctrl-C: closing an open stream publishes the object.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(_upload, place, data).result()
     except OSError as error:
         raise RunError(
             f"{place.name} cannot be written: {error.strerror or gist(error)}. Finished shards "
             "are safe. Put that right, and run the same command to resume."
         ) from error
+
+
+def _upload(place: Place, data: bytes) -> None:
+    with place.system.open_output_stream(place.path, compression=None) as stream:
+        stream.write(data)
 
 
 def _write_and_rename(path: Path, data: bytes) -> None:

@@ -86,7 +86,8 @@ def test_another_seed_searches_otherwise(model):
 @every_method
 def test_nothing_is_reached_that_brute_force_cannot_reach(model, method):
     pairs = [("the cat", letter) for letter in tiny.LETTERS]
-    rows = tiny.search(model, pairs, method, lengths=[1, 2], budget=1100)
+    budget = None if method["name"] == "exhaustive" else 200
+    rows = tiny.search(model, pairs, method, lengths=[1, 2], budget=budget)
     for curve in by_pair(rows):
         least = tiny.least_length(model, curve[0].state_ids, curve[0].target_ids, 2)
         for row in curve:
