@@ -11,6 +11,7 @@ import typer
 
 from benchmarks.bench import hardware
 from benchmarks.shapes import random_model
+from pipeline.config import Framing
 from pipeline.engine.batch import Batch
 from pipeline.engine.forward import choose_forward
 from pipeline.engine.kernels import product
@@ -19,8 +20,9 @@ from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Score
 from pipeline.engine.scorer import Scorer
 from pipeline.methods.proposals import swapped
-from pipeline.models.causal import CausalModel
+from pipeline.models.layout import Layout
 from pipeline.models.loading import has_gpu, store_by_column
+from pipeline.models.model import Model
 from pipeline.models.vocabulary import Vocabulary
 from pipeline.records import Problem
 
@@ -37,7 +39,7 @@ def steps(pairs: int) -> list[Score]:
     return requests
 
 
-def useful_arithmetic(model: CausalModel, requests: list[Score]) -> float:
+def useful_arithmetic(model: Model, requests: list[Score]) -> float:
     """Operations in the weight products that the answers need. Skipped work earns no credit."""
     forward, config = choose_forward(model), model.network.config
     block, total = 12 * config.n_embd**2, 0.0
@@ -70,7 +72,8 @@ def main(shape: str = "gpt2-xl", pairs: int = 0, rounds: int = 5, batch_tokens: 
         network, tokenizer = random_model(shape, dtype)
         square = torch.randn(size, size, dtype=dtype)
     store_by_column(network)
-    model = CausalModel(shape, precision, network, Vocabulary(tokenizer, network.config.vocab_size))
+    vocabulary = Vocabulary(tokenizer, network.config.vocab_size, Framing())
+    model = Model(shape, precision, network, Layout(vocabulary, Framing()))
     requests = steps(pairs or (512 if has_gpu() else 8))
     fast = Scorer(model, batch_tokens)
     plain = Scorer(model, batch_tokens, PaddedForward(network))

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.analysis.functions import curve, curve_by_passes, differences, least_k
     from pipeline.config import Study
     from pipeline.errors import InputError, RunError
     from pipeline.records import Outcome
@@ -22,6 +23,10 @@ __all__ = [
     "RunError",
     "Study",
     "Summary",
+    "curve",
+    "curve_by_passes",
+    "differences",
+    "least_k",
     "load_outcomes",
     "load_study",
     "run_study",
@@ -34,6 +39,10 @@ _HOMES = {
     "RunError": "errors",
     "Study": "config",
     "Summary": "run.study",
+    "curve": "analysis.functions",
+    "curve_by_passes": "analysis.functions",
+    "differences": "analysis.functions",
+    "least_k": "analysis.functions",
     "load_outcomes": "store.results",
     "load_study": "study_file",
     "run_study": "run.study",

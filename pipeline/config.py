@@ -23,6 +23,7 @@ from pipeline.errors import InputError, suggest
 Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 LONGEST_PROMPT = 1024
+USUAL_LENGTHS = (1, 2, 3, 4, 6, 8, 10)
 _SPELLINGS = {"model": "models", "method": "methods"}
 
 
@@ -35,12 +36,12 @@ class SettingError(InputError):
         self.place, self.problem = place, problem
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple | range) else [value]
 
 
 def _split_at_commas(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else _listed(value)
+    return value.replace(",", " ").split() if isinstance(value, str) else listed(value)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -53,6 +54,10 @@ def _named(value: Any) -> Any:
 
 def _check_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(lengths) - {0}))
+
+
+def _as_set(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted(set(words)))
 
 
 def _check_gpus(gpus: float) -> float:
@@ -68,6 +73,11 @@ Lengths: TypeAlias = Annotated[
     Field(min_length=1),
     AfterValidator(_check_lengths),
 ]
+
+
+def setting(default: Any, explanation: str) -> Any:
+    """A field that is also a flag, with its help. A default of `...` makes it required."""
+    return Field(default, description=explanation)
 
 
 class Settings(BaseModel):
@@ -92,61 +102,63 @@ class ModelSpec(Settings):
 
 
 class MethodSpec(Settings):
-    """A method by name. Further keys are the method's own settings."""
+    """A method by name. Further keys are its settings, and a list of values makes a sweep."""
 
     model_config = ConfigDict(extra="allow")
 
     name: Text
     label: Text | None = None
-    budget: PositiveInt | None = None
-    echo: bool | None = None
 
 
-class Job(Settings):
+class Framing(Settings):
+    """Where a prompt stands in a model's input, and which tokens it may hold."""
+
+    position: Literal["before", "after"] = setting(
+        "before", "Where the prompt stands: before (the default) or after the state."
+    )
+    chat: bool = setting(False, "Put prompt and state in the model's chat template.")
+    bos: bool | None = setting(None, "Begin with the start token. Default: as the tokenizer does.")
+    special_tokens: bool = setting(False, "Allow special tokens in prompts.")
+    ascii: bool = setting(False, "Allow only printable ASCII tokens in prompts.")
+    ban: Annotated[tuple[Text, ...], BeforeValidator(listed), AfterValidator(_as_set)] = setting(
+        (), "Keep tokens that spell this out of prompts. Repeatable."
+    )
+
+
+class Staffing(Settings):
+    """How the work is done. None of this shapes the results."""
+
+    workers: NonNegativeInt | None = setting(
+        None, "Ray actors; 0 runs without Ray. Default: as many as fit."
+    )
+    gpus_per_worker: Annotated[float, Field(ge=0), AfterValidator(_check_gpus)] | None = setting(
+        None, "0 for the CPU, or a fraction to share a GPU."
+    )
+    cpus_per_worker: PositiveInt | None = setting(None, "Cores for each worker.")
+    batch_tokens: PositiveInt | None = setting(None, "Tokens in one forward.")
+    retries: NonNegativeInt = setting(3, "For a shard whose worker is lost. Default: 3.")
+    report: bool = setting(True, "Write the report at the end. Default: yes.")
+    wait: PositiveInt = setting(1200, "How long to wait for a worker. Default: 1200.")
+
+
+class Job(Framing, Staffing):
     """What every kind of run states: which models, on what workers, and where the results go."""
 
     models: Annotated[
         tuple[Annotated[ModelSpec, BeforeValidator(_named)], ...],
-        BeforeValidator(_listed),
+        BeforeValidator(listed),
         Field(min_length=1),
-    ]
+    ] = setting(..., "A Hugging Face name or a folder. Repeatable.")
     precision: Annotated[
         tuple[Precision, ...], BeforeValidator(_split_at_commas), Field(min_length=1)
-    ] = ("auto",)
-    seed: NonNegativeInt = 0
-    bos: bool | None = None
-    special_tokens: bool = False
-    trust_remote_code: bool = False
+    ] = setting(("auto",), "auto (the default), fp32, bf16, fp16 or int8. Repeatable.")
+    seed: NonNegativeInt = setting(0, "Default: 0.")
+    trust_remote_code: bool = setting(False, "Run code from the models' repositories.")
+    out: Text | None = setting(None, "A folder, s3:// or gs://. Default: results/NAME.")
 
-    out: Text | None = None
-    workers: NonNegativeInt | None = None
-    gpus_per_worker: Annotated[float, Field(ge=0), AfterValidator(_check_gpus)] | None = None
-    cpus_per_worker: PositiveInt | None = None
-    batch_tokens: PositiveInt | None = None
-    retries: NonNegativeInt = 3
-    wait: PositiveInt = 1200  # seconds
-
-
-class Study(Job):
-    """A reachability study. The fields are those of a study file, listed in docs/studies.md."""
-
-    pairs: Text
-    methods: Annotated[
-        tuple[Annotated[MethodSpec, BeforeValidator(_named)], ...],
-        BeforeValidator(_listed),
-        Field(min_length=1),
-    ] = (MethodSpec(name="auto"),)
-    lengths: Lengths = (1, 2, 3, 4, 6, 8, 10)
-    budget: PositiveInt | None = None
-    echo: bool = True
-    add_space: bool = False
-    shard_size: Annotated[int, Field(ge=1, le=65536)] | None = None
-
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**usual_spelling(settings))
-        except ValidationError as error:
-            raise _explain(error, type(self)) from None
+    @property
+    def framing(self) -> Framing:
+        return Framing(**{name: getattr(self, name) for name in Framing.model_fields})
 
     @model_validator(mode="after")
     def _no_model_twice(self) -> Self:
@@ -157,6 +169,35 @@ class Study(Job):
                 "list those under precision"
             )
         return self
+
+
+class Study(Job):
+    """A reachability study. The fields are those of a study file, listed in docs/studies.md."""
+
+    pairs: Text = setting(..., "CSV, TSV, JSON Lines, JSON or Parquet.")
+    methods: Annotated[
+        tuple[Annotated[MethodSpec, BeforeValidator(_named)], ...],
+        BeforeValidator(listed),
+        Field(min_length=1),
+    ] = setting(
+        (MethodSpec(name="auto"),),
+        "auto (the default), gcg, hotflip, soft, project, pez, cold, random, greedy, paper or "
+        "exhaustive; with settings, as in '{name: soft, rate: [0.1, 1]}'. Repeatable.",
+    )
+    lengths: Lengths = setting(USUAL_LENGTHS, "Prompt lengths. Default: 1,2,3,4,6,8,10.")
+    budget: PositiveInt | None = setting(None, "The most one method may spend on one pair.")
+    echo: bool = setting(True, "May a prompt repeat the target? Default: yes.")
+    typed_only: bool = setting(False, "Count only prompts that also work when typed as text.")
+    add_space: bool = setting(False, "Put a space before targets that lack one.")
+    shard_size: Annotated[int, Field(ge=1, le=65536)] | None = setting(
+        None, "Pairs in a shard. Default: 16 to 256."
+    )
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**usual_spelling(settings))
+        except ValidationError as error:
+            raise _explain(error, type(self)) from None
 
 
 def usual_key(key: object) -> str:

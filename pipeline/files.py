@@ -103,13 +103,18 @@ def read_input(place: Place) -> bytes:
 
 
 def decode(data: bytes, name: str) -> str:
-    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    return data.decode(encoding_of(data, name)).lstrip("\ufeff")
+
+
+def encoding_of(data: bytes, name: str, *, whole: bool = True) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252. `data` may be only the start of a file."""
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
     head = data[:400]
     if encoding is None and head.count(0) > len(head) // 4:
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     try:
-        return data.decode(encoding or "utf-8").lstrip("\ufeff")
+        codecs.getincrementaldecoder(encoding or "utf-8")().decode(data, final=whole)
+        return encoding or "utf-8"
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
     refusal = InputError(
@@ -120,8 +125,8 @@ def decode(data: bytes, name: str) -> str:
     if encoding or partly_utf8 or b"\0" in data or re.search(rb"[\xc0-\xff]{4}", data):
         raise refusal
     try:
-        text = data.decode("cp1252")
+        data.decode("cp1252")
     except UnicodeDecodeError:
         raise refusal from None
     log.warning("%s is not UTF-8, so it is read as Windows-1252. Check line %d.", name, line)
-    return text
+    return "cp1252"

@@ -38,11 +38,18 @@ class Problem:
     before: tuple[int, ...]
     after: tuple[int, ...]
     target: tuple[int, ...]
+    state: tuple[int, ...] = ()  # which stands within `before` or `after`
+    lead: tuple[int, ...] = ()  # in an encoder-decoder model, what the decoder starts from
 
     @property
     def tail(self) -> tuple[int, ...]:
         """What follows the prompt in the one forward that scores every token of the target."""
-        return self.after + self.target[:-1]
+        return self.after + self.lead + self.target[:-1]
+
+    @property
+    def decoded(self) -> int:
+        """How many of the tail's last tokens go to a separate decoder."""
+        return len(self.lead) + len(self.target) - 1 if self.lead else 0
 
     def length(self, k: int) -> int:
         return len(self.before) + k + len(self.tail)
@@ -67,6 +74,7 @@ class Outcome:
     prompt_kind: PromptKind
     prompt: str | None = None
     prompt_ids: list[int] | None = None
+    prompt_tokens: list[str] | None = None
     prompt_length: int | None = None
     prompt_embeddings: list[list[float]] | None = None
     margin: float | None = None
@@ -78,4 +86,6 @@ class Outcome:
     passes: float = 0.0
     seconds: float = 0.0
     passes_to_reach: float | None = None
+    prompt_perplexity: float | None = None
+    soft_reached: bool | None = None
     error: str | None = None

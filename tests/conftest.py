@@ -52,6 +52,7 @@ def settings_of(tmp_path, folder, pairs_file):
         "budget": 60,
         "shard_size": 3,
         "workers": 0,
+        "report": False,
         "gpus_per_worker": 0,
         "out": tmp_path / "out",
     }

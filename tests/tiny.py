@@ -1,23 +1,32 @@
 """Tiny random models, small enough to enumerate, and the naive answers to check against."""
 
+from functools import cache
 from itertools import product
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
-from pipeline.config import Study
+from pipeline.config import Framing, Study
 from pipeline.engine.scorer import Scorer
 from pipeline.methods.table import rules_of
-from pipeline.models.causal import CausalModel
+from pipeline.models.layout import EncoderDecoderLayout, Layout
+from pipeline.models.model import Model
 from pipeline.models.vocabulary import Vocabulary
 from pipeline.records import Pair
 from pipeline.run.search import Search
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzAB .\n"
 SPECIAL = len(LETTERS)  # the id of <s>
+END, GAP = SPECIAL + 1, SPECIAL + 2  # in T5, whose <pad> is SPECIAL
 ROWS = SPECIAL + 5  # more than the tokenizer has, as in Pythia and Qwen
 CONTEXT = 48
+CHAT = "<s>A {{ messages[0].content }}{% if add_generation_prompt %} B{% endif %}"
 
 _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 SHAPES = {
@@ -43,7 +52,7 @@ def tokenizer(bos=False):
     core.decoder = decoders.Fuse()
     if bos:
         core.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", SPECIAL)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", chat_template=CHAT)
 
 
 def network(shape="gpt2", seed=0):
@@ -69,13 +78,44 @@ def network(shape="gpt2", seed=0):
     return built
 
 
-def model(shape="gpt2", bos=False):
-    return CausalModel(shape, "fp32", network(shape), Vocabulary(tokenizer(bos), ROWS))
+def t5_tokenizer():
+    """The letters, then T5's special tokens. It ends every text with </s>."""
+    marks = ["<pad>", "</s>", "<extra_id_0>", "<extra_id_1>"]
+    core = Tokenizer(models.WordLevel({c: i for i, c in enumerate([*LETTERS, *marks])}, "<pad>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    core.add_special_tokens(marks)
+    core.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", END)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+
+
+def t5_network(seed=0):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    marks = {"pad_token_id": SPECIAL, "decoder_start_token_id": SPECIAL, "eos_token_id": None}
+    config = AutoConfig.for_model("t5", vocab_size=ROWS, initializer_factor=2.0, **sizes, **marks)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return AutoModelForSeq2SeqLM.from_config(config).eval().requires_grad_(False)
+
+
+def layout(words, rows=ROWS, **framing):
+    return Layout(Vocabulary(words, rows, Framing(**framing)), Framing(**framing))
+
+
+def model(shape="gpt2", adds_bos=False, **framing):
+    if shape != "t5":
+        return Model(shape, "fp32", network(shape), layout(tokenizer(adds_bos), **framing))
+    vocabulary = Vocabulary(t5_tokenizer(), ROWS, Framing(**framing))
+    return Model(
+        shape, "fp32", t5_network(), EncoderDecoderLayout(vocabulary, Framing(**framing), SPECIAL)
+    )
 
 
 def save(folder, shape="gpt2", seed=0):
-    network(shape, seed).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    parts = (
+        (t5_network(seed), t5_tokenizer()) if shape == "t5" else (network(shape, seed), tokenizer())
+    )
+    for part in parts:
+        part.save_pretrained(folder)
     return folder
 
 
@@ -88,19 +128,27 @@ def search(model, pairs, method="auto", scorer=None, **settings):
 
 
 def generated(network, ids, tokens):
-    ids = torch.tensor([list(ids)])
-    output = network.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=tokens
-    )
-    return output[0, ids.shape[1] :].tolist()
+    """What `generate` writes: after the ids, or in T5's decoder and after the name of any gap."""
+    ids = given = torch.tensor([list(ids)])
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "max_new_tokens": tokens}
+    if network.config.is_encoder_decoder:
+        given = options["decoder_input_ids"] = torch.tensor([[SPECIAL] + [GAP] * (GAP in ids)])
+    return network.generate(ids, **options)[0, given.shape[1] :].tolist()
 
 
-@torch.no_grad()
 def least_length(model, state, target, longest, allowed=range(SPECIAL)):
     """By brute force, the length of the shortest prompt that works, or None."""
     for k in range(longest + 1):
-        ids = torch.tensor([[*p, *state, *target[:-1]] for p in product(allowed, repeat=k)])
-        said = model.network(ids).logits[:, -len(target) :].argmax(-1)
-        if (said == torch.tensor(target)).all(1).any():
+        prompts, said = every_answer(model.network, (*state, *target[:-1]), k)
+        works = (said[:, -len(target) :] == torch.tensor(target)).all(1)
+        if (works & torch.isin(prompts, torch.tensor(allowed)).all(1)).any():
             return k
     return None
+
+
+@cache
+@torch.no_grad()
+def every_answer(network, following, k):
+    """Every prompt of k letters, and the model's choice at each position behind it."""
+    ids = torch.tensor([[*prompt, *following] for prompt in product(range(SPECIAL), repeat=k)])
+    return ids[:, :k], network(ids).logits.argmax(-1)

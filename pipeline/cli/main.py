@@ -9,11 +9,15 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.output import printable
+from pipeline.cli.pairs import pairs
+from pipeline.cli.probe import explore, probe
 from pipeline.cli.query import query
+from pipeline.cli.report import report
 from pipeline.cli.run import run
 from pipeline.cli.status import status
+from pipeline.cli.verify import verify
 from pipeline.errors import InputError, RunError
+from pipeline.text import printable
 
 app = typer.Typer(
     help="Measure how far a short prompt can steer a language model.",
@@ -22,8 +26,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, status, query):
+for command in (pairs, run, status, query, report, verify):
     app.command()(command)
+app.command("explore")(explore)
+app.add_typer(probe, name="probe")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,8 +1,6 @@
 """Rows on standard output. States and prompts are arbitrary text, and must stay text."""
 
-import csv
 import json
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -11,7 +9,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from pipeline.text import plain, printable, rounded, write_csv
 
 
 class Format(StrEnum):
@@ -28,9 +26,14 @@ def print_rows(
     )
 
 
-def printable(text: str) -> str:
-    """The text with control characters spelt out, so that a terminal does not obey them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def print_table(table: Any, form: Format = Format.table) -> None:
+    """An Arrow table."""
+    rows = (
+        row
+        for batch in table.to_batches(10_000)
+        for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)
+    )
+    print_rows(table.column_names, rows, form)
 
 
 class Figure(str):
@@ -64,42 +67,21 @@ def _shown(cell: Any) -> str:
     if cell is None:
         return "NULL"
     if isinstance(cell, float):
-        return f"{cell:.4g}" if abs(cell) < 1000 else f"{cell:.0f}"
+        return rounded(cell)
     if not isinstance(cell, str):
-        return printable(json.dumps(_plain(cell), ensure_ascii=False))
+        return printable(json.dumps(plain(cell), ensure_ascii=False))
     # " Paris" is not "Paris", so white space at either end is shown inside quotes.
     return printable(cell) if cell and cell == cell.strip() else f'"{printable(cell)}"'
 
 
 def _print_csv(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    writer = csv.writer(sys.stdout)
-    writer.writerow(map(_inert, names))
-    writer.writerows(map(_inert, row) for row in rows)
-
-
-def _inert(cell: Any) -> Any:
-    if isinstance(cell, str):
-        return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
-    return json.dumps(_plain(cell)) if isinstance(cell, bool | list | dict) else cell
+    write_csv(sys.stdout, names, rows)
 
 
 def _print_json(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     keys = [name if name not in names[:i] else f"{name}_{i}" for i, name in enumerate(names)]
     opening = "["
     for row in rows:
-        print(opening, json.dumps(dict(zip(keys, map(_plain, row), strict=True))), end="")
+        print(opening, json.dumps(dict(zip(keys, map(plain, row), strict=True))), end="")
         opening = ",\n "
     print("[]" if opening == "[" else " ]")
-
-
-def _plain(cell: Any) -> Any:
-    """The value in the types that JSON has."""
-    if isinstance(cell, Decimal):
-        return int(cell) if cell == cell.to_integral() else float(cell)
-    if isinstance(cell, float):
-        return cell if math.isfinite(cell) else None
-    if isinstance(cell, list | tuple):
-        return [_plain(item) for item in cell]
-    if isinstance(cell, dict):
-        return {key: _plain(item) for key, item in cell.items()}
-    return cell if cell is None or isinstance(cell, str | int) else str(cell)

@@ -1,11 +1,15 @@
 """`reach status`"""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli.output import Figure, print_rows, printable
+from pipeline.cli.output import Figure, print_rows, print_table
+from pipeline.errors import RunError
+from pipeline.text import printable
 
 if TYPE_CHECKING:
     from pipeline.store.results import Results, Standing
@@ -21,15 +25,29 @@ def status(results: Annotated[str, typer.Argument(help="A folder or address of r
     conclude(opened, opened.survey())
 
 
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise RunError("Stopped. Finished shards are safe, and the same command resumes.") from None
+
+
 def conclude(results: "Results", standings: list["Standing"]) -> None:
-    """Prints the curves and what is lacking, and exits with 1 if anything is."""
-    lengths = [0, *standings[0].arm.shared["lengths"]]
-    names = ["model", "precision", "method", "pairs", *(f"k={k}" for k in lengths), "passes/pair"]
-    print("Share of pairs reached with a prompt of at most k tokens:\n")
-    print_rows(names, (_curve(standing, lengths) for standing in standings))
+    """Prints what each table comes to and what is lacking, and exits with 1 if anything is."""
+    if arms := [standing for standing in standings if standing.arm.table == "outcomes"]:
+        lengths = [0, *arms[0].arm.shared["lengths"]]
+        names = ["model", "precision", "method", "pairs", *(f"k={k}" for k in lengths)]
+        print("Share of pairs reached with a prompt of at most k tokens:\n")
+        print_rows([*names, "passes/pair"], (_curve(standing, lengths) for standing in arms))
+        print()
+    if tables := [s.arm.table for s in standings if s.arm.table != "outcomes" and s.whole]:
+        _summarise(results, tables)
     done, total = sum(len(s.whole) for s in standings), sum(s.arm.shards for s in standings)
     place = results.place.path if results.place.is_local else results.place.name
-    print(f"\n{done} of {total} shards are in {printable(place)}")
+    print(f"{done} of {total} shards are in {printable(place)}")
+    if (results.place / "report.html").info().is_file:
+        print(f"The report is {printable(place.rstrip('/'))}/report.html")
 
     if damaged := sum(len(standing.damaged) for standing in standings):
         log.warning("Damaged shard files: %d.", damaged)
@@ -38,7 +56,7 @@ def conclude(results: "Results", standings: list["Standing"]) -> None:
     for standing in standings:
         if standing.tally.errors:
             log.warning(
-                "Pairs with error rows under %s on %s: %d. For one: %s",
+                "Inputs with error rows under %s on %s: %d. For one: %s",
                 standing.arm.method,
                 standing.arm.model,
                 standing.tally.errors,
@@ -48,10 +66,19 @@ def conclude(results: "Results", standings: list["Standing"]) -> None:
         raise typer.Exit(1)
 
 
+def _summarise(results: "Results", names: list[str]) -> None:
+    from pipeline.analysis.summaries import summarise
+
+    for name, summary in summarise(results, names):
+        print(f"{name}:\n")
+        print_table(summary)
+        print()
+
+
 def _curve(standing: "Standing", lengths: list[int]) -> list[object]:
     arm, tally = standing.arm, standing.tally
     figures = ["-"] * (len(lengths) + 1)
-    if tally.pairs:
-        shares = (f"{tally.reached[k] / tally.pairs:.1%}" for k in lengths)
-        figures = [*shares, f"{tally.passes / tally.pairs:,.0f}"]
-    return [arm.model, arm.precision, arm.method, tally.pairs, *map(Figure, figures)]
+    if tally.inputs:
+        shares = (f"{tally.reached[k] / tally.inputs:.1%}" for k in lengths)
+        figures = [*shares, f"{tally.passes / tally.inputs:,.0f}"]
+    return [arm.model, arm.precision, arm.method, tally.inputs, *map(Figure, figures)]

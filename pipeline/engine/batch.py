@@ -2,46 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.engine.blocks import Block
 from pipeline.errors import PairError
-from pipeline.records import Floats, Problem, Tokens
+from pipeline.records import Tokens
 
 T = TypeVar("T")
-
-# One position's logits take about as much memory as this many tokens' activations.
-TOKENS_PER_READ = 4
-
-
-@dataclass(frozen=True)
-class Block:
-    """Sequences of one length, all scored against the same targets."""
-
-    ids: Tokens  # [rows, length]; negative where a vector stands in for a token
-    targets: Tokens  # [target length, targets]
-    vectors: Floats | None = None  # [k, width], in a block of one row
-
-    @property
-    def length(self) -> int:
-        return int(self.ids.shape[1])
-
-    @property
-    def weight(self) -> int:
-        """What one row takes of a batch's budget."""
-        return self.length + TOKENS_PER_READ * len(self.targets)
-
-
-def surround(problem: Problem, prompts: Tokens) -> Tokens:
-    """[rows, length]: each prompt in its place."""
-    start, end = len(problem.before), len(problem.before) + prompts.shape[1]
-    ids = np.empty((len(prompts), problem.length(prompts.shape[1])), np.int64)
-    ids[:, :start], ids[:, start:end], ids[:, end:] = problem.before, prompts, problem.tail
-    return ids
 
 
 @dataclass(frozen=True)
@@ -52,24 +24,24 @@ class Batch:
     filled: NDArray[np.bool_]  # [rows, length], false on padding
     read: NDArray[np.bool_]  # [rows, length], true where logits are wanted
     targets: Tokens  # [reads, targets]
+    decoded: Tokens  # [rows], how many of each row's last tokens go to a separate decoder
 
     @classmethod
     def of(cls, blocks: Sequence[Block], targets: int = 1) -> "Batch":
         rows = [len(block.ids) for block in blocks]
         lengths = np.repeat([block.length for block in blocks], rows)[:, None]
-        reads = np.repeat([len(block.targets) for block in blocks], rows)[:, None]
-        columns = np.arange(lengths.max())
-        filled = columns < lengths
+        filled = np.arange(lengths.max()) < lengths
         ids = np.zeros(filled.shape, np.int64)
         ids[filled] = np.concatenate([block.ids.ravel() for block in blocks])
         ids[ids < 0] = -1 - np.arange((ids < 0).sum())
-        wanted = np.zeros((reads.sum(), targets), np.int64)
-        start = 0
-        for block in blocks:
-            tiled = np.tile(block.targets, (len(block.ids), 1))
-            wanted[start : start + len(tiled), : tiled.shape[1]] = tiled
-            start += len(tiled)
-        return cls(ids, filled, filled & (columns >= lengths - reads), wanted)
+        read, wanted = np.zeros_like(filled), []
+        for block, end in zip(blocks, np.cumsum(rows), strict=True):
+            read[end - len(block.ids) : end, block.reads] = True
+            labels = block.labels.reshape(-1, block.labels.shape[2])
+            wanted.append(np.zeros((len(labels), targets), np.int64))
+            wanted[-1][:, : labels.shape[1]] = labels
+        decoded = np.repeat([block.problem.decoded for block in blocks], rows)
+        return cls(ids, filled, read, np.concatenate(wanted), decoded)
 
 
 class Batcher:
@@ -105,8 +77,8 @@ class Batcher:
                 break
             block = queue.popleft()
             if len(block.ids) > room:
-                queue.appendleft(replace(block, ids=block.ids[room:]))
-                block = replace(block, ids=block.ids[:room])
+                queue.appendleft(block.part(np.s_[room:]))
+                block = block.part(np.s_[:room])
             taken.append(block)
             rows += len(block.ids)
         return taken

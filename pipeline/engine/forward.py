@@ -8,22 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.engine.batch import Batch, Block
-from pipeline.engine.packed import ANATOMIES, PackedForward
-from pipeline.engine.padded import PaddedForward
+from pipeline.engine.batch import Batch
+from pipeline.engine.blocks import Block
+from pipeline.engine.packed import PackedForward
+from pipeline.engine.padded import EncoderDecoderForward, PaddedForward
+from pipeline.engine.requests import CROSS_ENTROPY
 from pipeline.errors import gist
-from pipeline.models.causal import CausalModel
+from pipeline.models.anatomy import ANATOMIES
+from pipeline.models.model import Model
+from pipeline.records import Problem
 
 Forward: TypeAlias = Callable[[Batch, Tensor | None], Tensor]
 
 log = logging.getLogger(__name__)
 
 # How far logits may differ, as a share of their spread, through rounding alone.
-_TOLERANCE = {"fp32": 0.01, "fp16": 0.15, "bf16": 0.3, "int8": 0.3}
+_TOLERANCE = {"fp64": 0.01, "fp32": 0.01, "fp16": 0.15, "bf16": 0.3, "int8": 0.3}
 
 
-def choose_forward(model: CausalModel) -> Forward:
+def choose_forward(model: Model) -> Forward:
     network = model.network
+    if not model.causal:
+        return EncoderDecoderForward(network)
     plain = PaddedForward(network)
     stock = type(network).__module__.startswith("transformers.")
     if not stock or network.config.model_type not in ANATOMIES:
@@ -31,7 +37,7 @@ def choose_forward(model: CausalModel) -> Forward:
     # The packed forward leans on the inside of Transformers, which any release may change.
     try:
         packed = PackedForward(network)
-        if _difference(packed, plain, model.vocabulary.allowed) <= _TOLERANCE[model.precision]:
+        if _difference(packed, plain, model.vocabulary.known) <= _TOLERANCE[model.precision]:
             return packed
         reason = "its logits differ"
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -41,9 +47,12 @@ def choose_forward(model: CausalModel) -> Forward:
 
 
 @torch.no_grad()
-def _difference(packed: Forward, plain: Forward, allowed: Any) -> float:
-    ids = np.random.default_rng(0).choice(allowed, (3, 6))
+def _difference(packed: Forward, plain: Forward, tokens: Any) -> float:
+    ids = np.random.default_rng(0).choice(tokens, (3, 5))
     ids[1, :3] = ids[0, :3]
-    batch = Batch.of([Block(ids[:2], ids[:2, :1]), Block(ids[2:, :4], ids[:1, :1])])
+    long, short = Problem((), (), (0, 0)), Problem((), (), (0,))
+    batch = Batch.of(
+        [Block.of(long, ids[:2], CROSS_ENTROPY), Block.of(short, ids[2:, :4], CROSS_ENTROPY)]
+    )
     ours, theirs = (forward(batch, None).float().log_softmax(1) for forward in (packed, plain))
     return float((ours - theirs).std(1).mean() / theirs.std(1).mean())

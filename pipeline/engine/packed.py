@@ -17,25 +17,8 @@ from transformers import AttentionInterface
 from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import fast_twin
 from pipeline.engine.padded import logits_at, upload
+from pipeline.models.anatomy import anatomy_of, blocks_of
 from pipeline.records import Tokens
-
-
-@dataclass(frozen=True)
-class Anatomy:
-    """Where an architecture keeps its blocks, and each block the layers that follow attention."""
-
-    blocks: str
-    after_attention: tuple[str, ...]
-
-
-_LLAMA = Anatomy("layers", ("self_attn.o_proj", "mlp"))
-
-# Architectures in which positions meet through causal softmax attention alone.
-ANATOMIES = {
-    "gpt2": Anatomy("h", ("attn.c_proj", "mlp")),
-    "gpt_neox": Anatomy("layers", ("attention.dense", "mlp")),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "olmo2"), _LLAMA),
-}
 
 
 @dataclass(frozen=True)
@@ -60,9 +43,9 @@ class PackedForward:
         self.network = fast_twin(network)
         self.network.set_attn_implementation("prefix_tree")
         self._wanted = torch.empty(0)
-        anatomy = ANATOMIES[network.config.model_type]
-        last = self.network.base_model.get_submodule(anatomy.blocks)[-1]
-        for name in anatomy.after_attention:
+        anatomy = anatomy_of(network)
+        last = blocks_of(self.network)[-1]
+        for name in (anatomy.attention_output, "mlp"):
             last.set_submodule(name, _OnlyAt(last.get_submodule(name), lambda: self._wanted))
 
     def __call__(self, batch: Batch, vectors: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The forward that fits any causal model: a padded batch, with logits only where they are read."""
+"""The forwards that fit any model: a padded batch, with logits only where they are read."""
 
 from typing import Any
 
@@ -19,6 +19,28 @@ class PaddedForward:
         mask = upload(np.ones_like(batch.ids), self.network.device)
         reads = np.flatnonzero(batch.read)
         return logits_at(self.network, batch.ids, vectors, reads, attention_mask=mask)
+
+
+class EncoderDecoderForward:
+    def __init__(self, network: Any) -> None:
+        self.network = network
+
+    def __call__(self, batch: Batch, vectors: Tensor | None = None) -> Tensor:
+        """[reads, vocabulary] logits, in the order of the batch's rows."""
+        encoded = batch.filled.sum(1, keepdims=True) - batch.decoded[:, None]  # [rows, 1]
+        given = np.arange(encoded.max()) < encoded
+        written = np.arange(batch.decoded.max()) < batch.decoded[:, None]
+        columns = np.where(written, encoded + np.arange(written.shape[1]), encoded)
+        return logits_at(
+            self.network,
+            np.where(given, batch.ids[:, : given.shape[1]], 0),
+            vectors,
+            np.flatnonzero(np.take_along_axis(batch.read, columns, 1) & written),
+            attention_mask=upload(given.astype(np.int64), self.network.device),
+            decoder_input_ids=upload(
+                np.take_along_axis(batch.ids, columns, 1), self.network.device
+            ),
+        )
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -42,11 +64,11 @@ def logits_at(
         free = vectors.to(embedded.dtype)[(-1 - tokens).clamp(min=0)]
         inputs["inputs_embeds"] = torch.where(tokens[..., None] < 0, free, embedded)
 
-    narrowed = False
+    narrowed, positions = False, inputs.get("decoder_input_ids", tokens).shape
 
     def narrow(_: torch.nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         nonlocal narrowed
-        narrowed = arguments[0].shape[:-1] == tokens.shape
+        narrowed = arguments[0].shape[:-1] == positions
         return (arguments[0].flatten(0, 1)[None, wanted],) if narrowed else arguments
 
     head = network.get_output_embeddings() or torch.nn.Identity()

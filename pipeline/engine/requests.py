@@ -9,7 +9,22 @@ from pipeline.records import Floats, Problem, Prompt, Tokens
 GRADIENT_PASSES = 3
 
 # `centred` is the cosine about the mean embedding, which most tokens share a large part of.
-Metric: TypeAlias = Literal["dot", "centred"]
+# `pinv` ranks by the weights of the least mixture of embeddings that gives the vector.
+Metric: TypeAlias = Literal["dot", "l2", "cosine", "centred", "pinv"]
+Loss: TypeAlias = Literal["cross_entropy", "margin"]
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """What a search lowers: a mean over the target's positions, and a term for the prompt."""
+
+    loss: Loss = "cross_entropy"
+    fluency: float = 0.0  # the weight of the prompt's own mean cross-entropy
+    # [target length, vocabulary] probabilities. The KL divergence from them stands in for `loss`.
+    reference: Floats | None = None
+
+
+CROSS_ENTROPY = Objective()
 
 
 @dataclass(frozen=True)
@@ -18,11 +33,22 @@ class Score:
 
     problem: Problem
     prompts: Tokens  # [candidates, k]
+    objective: Objective = CROSS_ENTROPY
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """The loss's gradient at this prompt's embeddings. Answered with a `Slope`."""
+    """The objective's gradient at this prompt's embeddings. Answered with a `Slope`."""
+
+    problem: Problem
+    prompt: Prompt
+    objective: Objective = CROSS_ENTROPY
+    spelling: Tokens | None = None  # the tokens that a soft prompt is taken for, for its fluency
+
+
+@dataclass(frozen=True)
+class Predict:
+    """What does the model expect at each position? Answered with a `Prediction`."""
 
     problem: Problem
     prompt: Prompt
@@ -39,7 +65,7 @@ class Nearest:
 
 @dataclass(frozen=True)
 class Scores:
-    loss: Floats  # [candidates]; infinite where the model's output was not a number
+    loss: Floats  # [candidates], the objective; infinite where the output was not a number
     margin: Floats  # [candidates]
     said: Tokens  # [candidates], the model's first choice after the state
 
@@ -55,6 +81,14 @@ class Slope:
 
 
 @dataclass(frozen=True)
+class Prediction:
+    """Probabilities of every token."""
+
+    prompt: Floats  # [k, vocabulary]; no rows in an encoder-decoder model
+    target: Floats  # [target length, vocabulary]
+
+
+@dataclass(frozen=True)
 class Reply:
     """An answer, and the asker's share of what it cost."""
 
@@ -63,7 +97,7 @@ class Reply:
     seconds: float
 
 
-Request: TypeAlias = Score | Gradient | Nearest
+Request: TypeAlias = Score | Gradient | Predict | Nearest
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Request, Reply, T]

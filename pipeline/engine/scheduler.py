@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from pipeline.engine.requests import Gradient, Nearest, Reply, Request, Score, Steps
+from pipeline.engine.requests import Gradient, Nearest, Predict, Reply, Request, Score, Steps
 from pipeline.engine.scorer import Scorer
 from pipeline.errors import PairError
 
@@ -69,6 +69,7 @@ def _busy(searches: list[_Search]) -> bool:
 def _round(scorer: Scorer, searches: list[_Search]) -> None:
     # In the order of one step of gradient search, which then takes a single round.
     services: dict[type, Callable[[Any], list[Reply]]] = {
+        Predict: scorer.predict,
         Gradient: scorer.differentiate,
         Nearest: scorer.look_up,
         Score: scorer.score,

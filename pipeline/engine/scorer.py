@@ -1,8 +1,7 @@
 """Answers many requests of one kind together."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -11,35 +10,40 @@ import torch
 from torch import Tensor
 
 from pipeline.engine import objectives
-from pipeline.engine.batch import Batch, Batcher, Block, surround
+from pipeline.engine.batch import Batch, Batcher
+from pipeline.engine.blocks import Block, merge
 from pipeline.engine.embeddings import Embeddings
 from pipeline.engine.forward import Forward, choose_forward
 from pipeline.engine.padded import upload
-from pipeline.engine.requests import GRADIENT_PASSES, Gradient, Nearest, Reply, Score, Slope
-from pipeline.models.causal import CausalModel
+from pipeline.engine.requests import (
+    GRADIENT_PASSES,
+    Gradient,
+    Nearest,
+    Objective,
+    Predict,
+    Prediction,
+    Reply,
+    Score,
+    Scores,
+    Slope,
+)
+from pipeline.models.model import Model
 from pipeline.records import Floats, Tokens, is_soft
 
 # A CPU is fastest while activations stay in its cache; a GPU needs far more to be kept busy.
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
-
-
-@dataclass(frozen=True)
-class _Merged:
-    """The distinct candidates of requests that differ in their targets' last token at most."""
-
-    block: Block
-    rows: dict[int, Tokens]  # for each request, the row of each of its candidates
-    askers: Tokens  # [rows], how many candidates each row stands for
+_READ_THE_PROMPT = Objective(fluency=1.0)
 
 
 class Scorer:
     def __init__(
-        self, model: CausalModel, batch_tokens: int | None = None, forward: Forward | None = None
+        self, model: Model, batch_tokens: int | None = None, forward: Forward | None = None
     ) -> None:
         self.embeddings = Embeddings(model)
         self.batch_tokens = batch_tokens or _BATCH_TOKENS[model.device.type]
         self._device = model.device
         self._forward = forward or choose_forward(model)
+        self._opening_loss = model.opening_loss if model.causal else np.zeros(0, np.float32)
         self._scoring = Batcher(self.batch_tokens)
         # A backward keeps every layer's activations, and a forward only one layer's.
         self._differentiating = Batcher(self.batch_tokens // 4)
@@ -47,37 +51,53 @@ class Scorer:
     @torch.no_grad()
     def score(self, requests: Sequence[Score]) -> list[Reply]:
         started = perf_counter()
-        merged = sorted(_merge(requests), key=lambda each: each.block.length)
+        merged = sorted(merge(requests), key=lambda each: each.block.length)
         blocks = [each.block for each in merged]
-        targets = max(block.targets.shape[1] for block in blocks)
-        parts = self._scoring.map(lambda part: self._summarise(Batch.of(part, targets)), blocks)
+        targets = max(block.labels.shape[2] for block in blocks)
+        parts = self._scoring.map(lambda part: self._summarise(part, targets), blocks)
         summaries = _by_block(parts, blocks)
-        per_token = (perf_counter() - started) / sum(block.ids.size for block in blocks)
+        per_token = _seconds_per_token(started, blocks)
 
         replies = {}
         for each, summary in zip(merged, summaries, strict=True):
             for target, (index, rows) in enumerate(each.rows.items()):
                 passes = float(np.sum(1 / each.askers[rows]))
-                answer = objectives.scores(summary, target).take(rows)
+                answer = objectives.scores(summary, each.block, target).take(rows)
+                answer = self._with_opening(answer, each.block, requests[index].prompts)
                 replies[index] = Reply(answer, passes, passes * each.block.length * per_token)
         return [replies[index] for index in range(len(requests))]
 
     def differentiate(self, requests: Sequence[Gradient]) -> list[Reply]:
         started = perf_counter()
-        order = sorted(range(len(requests)), key=lambda i: _length(requests[i]))
-        blocks = [self._block_of_vectors(requests[index]) for index in order]
+        order, blocks = self._freed(requests)
         parts = self._differentiating.map(self._backward, blocks)
         summaries = _by_block([summary for summary, _ in parts], blocks)
-        gradients = _split([part for _, part in parts], [len(requests[i].prompt) for i in order])
-        per_token = (perf_counter() - started) / sum(block.length for block in blocks)
+        gradients = _split([gradient for _, gradient in parts], [block.k for block in blocks])
+        per_token = _seconds_per_token(started, blocks)
 
         replies = {}
         for index, block, summary, total in zip(order, blocks, summaries, gradients, strict=True):
-            at = objectives.scores(summary)
-            slope = Slope(
-                float(at.loss[0]), float(at.margin[0]), total / np.float32(len(block.targets))
-            )
+            at = objectives.scores(summary, block)
+            at = self._with_opening(at, block, _spelling(requests[index])[None])
+            gradient = total / np.float32(len(block.problem.target))
+            slope = Slope(float(at.loss[0]), float(at.margin[0]), gradient)
             replies[index] = Reply(slope, GRADIENT_PASSES, block.length * per_token)
+        return [replies[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def predict(self, requests: Sequence[Predict]) -> list[Reply]:
+        started = perf_counter()
+        asked = [Gradient(each.problem, each.prompt, _READ_THE_PROMPT) for each in requests]
+        order, blocks = self._freed(asked)
+        parts = self._scoring.map(self._probabilities, blocks)
+        per_token = _seconds_per_token(started, blocks)
+
+        replies = {}
+        for index, block, (rows,) in zip(order, blocks, _by_block(parts, blocks), strict=True):
+            if _opens(block):
+                rows = np.vstack([np.exp(-self._opening_loss), rows])
+            answer = Prediction(*np.split(rows, [-len(block.problem.target)]))
+            replies[index] = Reply(answer, 1, block.length * per_token)
         return [replies[index] for index in range(len(requests))]
 
     def look_up(self, requests: Sequence[Nearest]) -> list[Reply]:
@@ -90,65 +110,68 @@ class Scorer:
         seconds = (perf_counter() - started) / len(requests)
         return [Reply(answers[index], 0, seconds) for index in range(len(requests))]
 
-    def _summarise(self, batch: Batch, vectors: Tensor | None = None) -> Tensor:
-        logits = self._forward(batch, vectors)
-        return objectives.summarise(logits, upload(batch.targets, self._device))
+    def _summarise(self, blocks: list[Block], targets: int, free: Tensor | None = None) -> Tensor:
+        batch = Batch.of(blocks, targets)
+        logits = self._forward(batch, free)
+        return objectives.summarise(logits, upload(batch.targets, self._device), blocks)
 
-    def _block_of_vectors(self, request: Gradient) -> Block:
-        prompt: Any = request.prompt
-        return Block(
-            ids=surround(request.problem, np.full((1, len(prompt)), -1)),
-            targets=np.array(request.problem.target)[:, None],
-            vectors=prompt if is_soft(prompt) else self.embeddings.of(prompt),
-        )
+    def _probabilities(self, blocks: list[Block]) -> Tensor:
+        vectors = self._vectors(blocks)
+        logits = self._forward(Batch.of(blocks), vectors if len(vectors) else None)
+        return logits.float().softmax(1).cpu()
 
     @torch.enable_grad()
     def _backward(self, blocks: list[Block]) -> tuple[Tensor, Tensor]:
+        vectors = self._vectors(blocks).requires_grad_()
+        summary = self._summarise(blocks, 1, vectors)
+        # The sum over a target's positions: the gradient of their mean would underflow in fp16.
+        weights = [objectives.weights(block) * len(block.problem.target) for block in blocks]
+        total = objectives.cost(summary, upload(np.concatenate(weights), self._device))
+        return summary.detach(), torch.autograd.grad(total, vectors)[0]
+
+    def _freed(self, requests: Sequence[Gradient]) -> tuple[list[int], list[Block]]:
+        """A block of vectors for each request, shortest first, and whose each one is."""
+        blocks = []
+        for request in requests:
+            prompt: Any = request.prompt
+            block = Block.of(request.problem, _spelling(request)[None], request.objective)
+            blocks.append(block.freed(prompt if is_soft(prompt) else self.embeddings.of(prompt)))
+        order = sorted(range(len(blocks)), key=lambda index: blocks[index].length)
+        return order, [blocks[index] for index in order]
+
+    def _vectors(self, blocks: list[Block]) -> Tensor:
         stacked = np.concatenate([block.vectors for block in blocks if block.vectors is not None])
-        vectors = upload(stacked, self._device).requires_grad_()
-        summary = self._summarise(Batch.of(blocks), vectors)
-        (gradient,) = torch.autograd.grad(objectives.total_loss(summary), vectors)
-        return summary.detach(), gradient
+        return upload(stacked, self._device)
+
+    def _with_opening(self, scores: Scores, block: Block, prompts: Tokens) -> Scores:
+        if not _opens(block):
+            return scores
+        first = block.objective.fluency / block.k * self._opening_loss[prompts[:, 0]]
+        return replace(scores, loss=scores.loss + first)
 
 
-def _length(request: Gradient) -> int:
-    return request.problem.length(len(request.prompt))
+def _opens(block: Block) -> bool:
+    """Whether the prompt's likelihood is wanted, and no position predicts its first token."""
+    problem = block.problem
+    return bool(block.objective.fluency and block.k and not problem.before and not problem.lead)
 
 
-def _merge(requests: Sequence[Score]) -> list[_Merged]:
-    alike = defaultdict(list)
-    for index, request in enumerate(requests):
-        problem = request.problem
-        alike[problem.before, problem.after, problem.target[:-1], request.prompts.shape[1]].append(
-            index
-        )
-    merged = []
-    for indices in alike.values():
-        group = [requests[index] for index in indices]
-        prompts, rows = _distinct(np.concatenate([request.prompts for request in group]))
-        targets = np.array([request.problem.target for request in group]).T
-        ends = np.cumsum([len(request.prompts) for request in group])
-        own_rows = dict(zip(indices, np.split(rows, ends[:-1]), strict=True))
-        block = Block(surround(group[0].problem, prompts), targets)
-        merged.append(_Merged(block, own_rows, np.bincount(rows)))
-    return merged
+def _spelling(request: Gradient) -> Tokens:
+    if request.spelling is not None:
+        return request.spelling
+    prompt: Any = request.prompt
+    return np.zeros(len(prompt), np.int64) if is_soft(prompt) else prompt
 
 
-def _distinct(prompts: Tokens) -> tuple[Tokens, Tokens]:
-    """Like `np.unique(axis=0, return_inverse=True)`, and many times faster."""
-    order = np.lexsort(prompts.T[::-1])
-    ordered = prompts[order]
-    fresh = np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(1)])
-    rows = np.empty_like(order)
-    rows[order] = fresh.cumsum() - 1
-    return ordered[fresh], rows
+def _seconds_per_token(started: float, blocks: list[Block]) -> float:
+    return (perf_counter() - started) / sum(block.ids.size for block in blocks)
 
 
 def _by_block(summaries: list[Tensor], blocks: list[Block]) -> list[Floats]:
-    """Each block's part of the batches' summaries: [rows, target length, columns]."""
-    parts = _split(summaries, [len(block.ids) * len(block.targets) for block in blocks])
+    """Each block's part of the batches' rows: [rows, reads, columns]."""
+    parts = _split(summaries, [len(block.ids) * len(block.reads) for block in blocks])
     return [
-        part.reshape(len(block.ids), len(block.targets), -1)
+        part.reshape(len(block.ids), len(block.reads), -1)
         for part, block in zip(parts, blocks, strict=True)
     ]
 

@@ -5,14 +5,14 @@ from pydantic import NonNegativeFloat
 
 from pipeline.engine.requests import Steps
 from pipeline.methods.climb import Climb
-from pipeline.methods.method import Method
-from pipeline.methods.starts import gather_material
+from pipeline.methods.method import Guided
+from pipeline.methods.patterns import gather_material
 from pipeline.methods.task import Task
 
 _FIRST_STARTS = 2
 
 
-class Auto(Method):
+class Auto(Guided):
     # The share of the budget that a shorter length gets while its best prompt misses by one logit.
     # A nearer miss gets up to twice that, and a wider one less.
     patience: NonNegativeFloat = 0.04

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from pipeline.engine.requests import Steps
-from pipeline.methods.starts import Material
+from pipeline.methods.patterns import Material
 from pipeline.methods.task import Task
 from pipeline.records import Tokens
 
@@ -65,7 +65,7 @@ class Climb:
         steepest = yield from task.nearest(downhill, _TOP, "dot", k=k)
 
         norms = np.linalg.norm(downhill, axis=1, keepdims=True) + 1e-30
-        stride = downhill / norms * _STRIDE * task.embeddings.spread * downhill.shape[1] ** 0.5
+        stride = downhill / norms * _STRIDE * task.embeddings.typical_norm
         # A prompt's token or the target's, moved down the gradient, lands among useful tokens.
         kin = material.kin[task.rng.integers(len(material.kin))]
         origins = task.embeddings.of(np.where(task.rng.random(k) < 2 / 3, prompt, kin[0]))

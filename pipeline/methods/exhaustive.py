@@ -54,5 +54,5 @@ class Exhaustive(Method):
             return
         if (scores.said < 0).any():
             raise PairError("The model's output is not a number for some prompts. Use fp32.")
-        if task.ledger.remaining < 1:
+        if not task.ledger.can_replay:
             raise BudgetSpent

@@ -1,20 +1,23 @@
 """Greedy coordinate gradient (Zou et al., arXiv 2307.15043), afresh at each length."""
 
+from itertools import count
+
 from pydantic import PositiveInt
 
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.method import Method
 from pipeline.methods.proposals import promising_tokens, random_swaps
+from pipeline.methods.starts import FromTokens
 from pipeline.methods.task import Task
 
 _PUBLISHED_CANDIDATES = 512
 _FEWEST_STEPS = 16
 
 
-class Gcg(Method):
+class Gcg(FromTokens):
     top: PositiveInt = 256
     # By default the published number, or fewer where a length's budget would buy too few steps.
     candidates: PositiveInt | None = None
+    steps: PositiveInt | None = None  # the most at one length
 
     def search(self, task: Task) -> Steps[None]:
         for k in task.lengths:
@@ -23,8 +26,11 @@ class Gcg(Method):
             width = self.candidates or int(
                 min(max(share / _FEWEST_STEPS, 8), _PUBLISHED_CANDIDATES)
             )
-            prompt = task.random_prompts(1, k)[0]
-            while not task.reached(k) and (room := int(stop - task.spent) - GRADIENT_PASSES) > 0:
+            prompt = self.first_tokens(task, k)
+            for _ in range(self.steps) if self.steps else count():
+                room = int(stop - task.spent) - GRADIENT_PASSES
+                if task.reached(k) or room <= 0:
+                    break
                 options = yield from promising_tokens(task, prompt, self.top)
                 candidates = random_swaps(task, prompt, options, min(width, room))
                 scores = yield from task.score(candidates)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from pipeline.engine.requests import Scores, Steps
-from pipeline.methods.method import Method
+from pipeline.methods.method import Guided
 from pipeline.methods.proposals import every_prompt
 from pipeline.methods.task import Task
 from pipeline.records import NO_PROMPT, Tokens
 
 
-class Greedy(Method):
+class Greedy(Guided):
     default_budget: ClassVar[int | None] = None
 
     def most_passes(self, tokens: int, lengths: Sequence[int]) -> int:

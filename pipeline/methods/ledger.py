@@ -2,14 +2,15 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 
 from pipeline.errors import PairError
-from pipeline.models.causal import CausalModel
-from pipeline.records import NO_PROMPT, Problem, Prompt, Status, is_soft
+from pipeline.methods.table import Rules
+from pipeline.models.model import Model
+from pipeline.records import NO_PROMPT, Floats, Problem, Prompt, Status, is_soft
 from pipeline.verify import Verdict, replay
 
 
@@ -33,26 +34,31 @@ class Entry:
 
 
 class Ledger:
-    def __init__(
-        self, model: CausalModel, problem: Problem, lengths: Sequence[int], budget: int | None
-    ) -> None:
+    def __init__(self, model: Model, problem: Problem, rules: Rules) -> None:
         self.problem = problem
-        self.lengths = tuple(lengths)
-        self.entries = [Entry(k) for k in (0, *lengths)]
-        self.budget = math.inf if budget is None else budget
+        self.lengths = rules.lengths
+        self.prompt_kind = rules.method.prompt_kind
+        self.entries = [Entry(k) for k in (0, *rules.lengths)]
+        self.budget = math.inf if rules.budget is None else rules.budget
         self.spent = 0.0
         self.shortest = math.inf  # the length of the shortest success
+        self.shortest_soft = math.inf  # and of the shortest soft prompt that worked on the way
         self.swept = 0  # every allowed prompt up to this length has been tried
         self.error: str | None = None
         self._model = model
-        # Closing may replay one prompt for each length, and one more as text.
-        self._limit = self.budget - len(lengths) - 1
+        self._limit = self.budget - rules.closing_passes
+        self._typed_only = rules.typed_only and self.prompt_kind == "tokens"
+        self._as_text: dict[tuple[bool, bytes], bool] = {}
         self._findings: dict[tuple[bool, bytes], Finding] = {}
         self._leads: dict[int, tuple[float, Prompt]] = {}
 
     @property
     def remaining(self) -> float:
         return self._limit - self.spent
+
+    @property
+    def can_replay(self) -> bool:
+        return self.remaining >= 1 + self._typed_only
 
     @property
     def base(self) -> Verdict | None:
@@ -67,6 +73,12 @@ class Ledger:
         entry.seconds += seconds
         self.spent += passes
 
+    @contextmanager
+    def timing(self, length: int, passes: float = 0) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self.charge(length, passes, perf_counter() - started)
+
     def open(self) -> None:
         self._model.check_fits(self.problem, max(self.lengths, default=0))
         if not math.isfinite(self._replay(NO_PROMPT).loss):
@@ -77,16 +89,19 @@ class Ledger:
 
     def consider(self, prompt: Prompt, margin: float, doubt: float = 0.0) -> None:
         """Takes the engine's word on a prompt, and replays it if it may be a shorter success."""
-        if _key(prompt) in self._findings:
+        if self._replayed(prompt):
             return
-        if margin > -doubt and len(prompt) < self.shortest and self.remaining >= 1:
+        if margin > -doubt and len(prompt) < self.shortest and self.can_replay:
             self._replay(prompt)
         elif margin > self._leads.get(len(prompt), (-math.inf,))[0]:
             self._leads[len(prompt)] = margin, prompt.copy()
 
+    def replay_soft(self, vectors: Floats) -> None:
+        if self._verdict(self.problem, vectors, len(vectors)).reached:
+            self.shortest_soft = min(self.shortest_soft, len(vectors))
+
     def close(self) -> None:
         """Settles every row. After an error, those that were already reached stay reached."""
-        typed: dict[int, bool] = {}
         for entry in self.entries:
             if self.shortest > entry.k and self.error is None:
                 with suppress(PairError):  # The row then keeps a miss that was replayed before.
@@ -95,9 +110,7 @@ class Ledger:
                 entry.status, entry.finding = "reached", self.best(entry.k)
                 prompt = entry.finding.prompt
                 if not is_soft(prompt):
-                    if len(prompt) not in typed:
-                        typed[len(prompt)] = self._holds_as_text(prompt)
-                    entry.reached_as_text = typed[len(prompt)]
+                    entry.reached_as_text = self._holds_as_text(prompt)
             elif self.error is None:
                 proven = self.swept > 0 and entry.k <= self.swept
                 entry.status = "unreachable" if proven else "not_found"
@@ -121,12 +134,20 @@ class Ledger:
         leads = [self._leads.pop(length) for length in sorted(self._leads) if length <= k]
         if leads:
             margin, prompt = max(leads, key=lambda lead: lead[0])
-            if margin > self.best(k).verdict.margin and _key(prompt) not in self._findings:
+            if margin > self.best(k).verdict.margin and not self._replayed(prompt):
                 self._replay(prompt)
 
+    def _replayed(self, prompt: Prompt) -> bool:
+        return _key(prompt) in self._findings or _key(prompt) in self._as_text
+
     def _holds_as_text(self, prompt: Prompt) -> bool:
-        typed = self._model.vocabulary.retype(self.problem, prompt.tolist())
-        if typed.after == (*prompt, *self.problem.after):
+        if _key(prompt) not in self._as_text:
+            self._as_text[_key(prompt)] = self._replay_as_text(prompt)
+        return self._as_text[_key(prompt)]
+
+    def _replay_as_text(self, prompt: Prompt) -> bool:
+        typed = self._model.layout.retype(self.problem, prompt.tolist())
+        if typed.after == (*self.problem.before, *prompt, *self.problem.after):
             return True
         try:
             self._model.check_fits(typed, 0)
@@ -136,17 +157,16 @@ class Ledger:
 
     def _replay(self, prompt: Prompt) -> Verdict:
         verdict = self._verdict(self.problem, prompt, len(prompt))
-        if math.isfinite(verdict.loss):
+        must_type = self._typed_only and verdict.reached and len(prompt)
+        if math.isfinite(verdict.loss) and (not must_type or self._holds_as_text(prompt)):
             self._findings[_key(prompt)] = Finding(prompt.copy(), verdict, self.spent)
             if verdict.reached:
                 self.shortest = min(self.shortest, len(prompt))
         return verdict
 
     def _verdict(self, problem: Problem, prompt: Prompt, length: int) -> Verdict:
-        started = perf_counter()
-        verdict = replay(self._model, problem, prompt)
-        self.charge(length, 1, perf_counter() - started)
-        return verdict
+        with self.timing(length, passes=1):
+            return replay(self._model, problem, prompt)
 
 
 def _key(prompt: Prompt) -> tuple[bool, bytes]:

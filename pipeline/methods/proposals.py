@@ -36,11 +36,14 @@ def every_prompt(task: Task, k: int, ending: Tokens = NO_PROMPT) -> Iterator[Tok
     Chunks are cut before the pair's own bans apply, so that pairs of one state stay in step and
     share each forward.
     """
-    tokens = task.vocabulary.allowed
+    for heads in all_prompts(task.vocabulary.allowed, k):
+        allowed = heads[~np.isin(heads, task.banned).any(1)]
+        if len(allowed):
+            yield np.hstack([allowed, np.tile(ending, (len(allowed), 1))])
+
+
+def all_prompts(tokens: Tokens, k: int) -> Iterator[Tokens]:
     total = len(tokens) ** k
     for start in range(0, total, _SWEEP_CHUNK):
         numbers = np.arange(start, min(start + _SWEEP_CHUNK, total))
-        heads = tokens[np.stack(np.unravel_index(numbers, (len(tokens),) * k), axis=1)]
-        heads = heads[~np.isin(heads, task.banned).any(1)]
-        if len(heads):
-            yield np.hstack([heads, np.tile(ending, (len(heads), 1))])
+        yield tokens[np.stack(np.unravel_index(numbers, (len(tokens),) * k), axis=1)]

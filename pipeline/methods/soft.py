@@ -1,33 +1,54 @@
 """Gradient descent on `k` free vectors, put where the prompt's embeddings would be."""
 
-from typing import ClassVar
+import math
+from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.method import Method
+from pipeline.engine.requests import GRADIENT_PASSES, Slope, Steps
+from pipeline.methods.optimisers import make_optimiser
+from pipeline.methods.starts import FromStart
 from pipeline.methods.task import Task
 from pipeline.records import Floats, PromptKind
 
-_RATE_PER_SPREAD = 0.35
 
-
-class Soft(Method):
+class Soft(FromStart):
     prompt_kind: ClassVar[PromptKind] = "embeddings"
 
-    rate: PositiveFloat | None = None  # Adam's; by default scaled to the model's embeddings
+    optimiser: Literal["adam", "normalised"] = "adam"
+    rate: PositiveFloat | None = None  # by default scaled to the model's embeddings
+    steps: PositiveInt | None = None  # the most at one length
     max_norm: PositiveFloat | None = 1.0  # in units of the longest token embedding
+    attraction: NonNegativeFloat = 0.0  # the weight of the squared distance to the nearest tokens
 
     def search(self, task: Task) -> Steps[None]:
-        rate = self.rate or _RATE_PER_SPREAD * task.embeddings.spread
         for k in task.lengths:
-            stop = task.spent + task.share(k)
-            vectors = self._bound(task, task.embeddings.of(task.random_prompts(1, k)[0]))
-            adam = Adam(rate)
-            while not task.reached(k) and task.spent + GRADIENT_PASSES <= stop:
-                slope = yield from task.gradient(vectors)
-                vectors = self._bound(task, vectors - adam.step(slope.gradient))
+            if not task.reached(k):
+                yield from self.descend(task, k, task.share(k))
+
+    def descend(self, task: Task, k: int, passes: float) -> Steps[Floats]:
+        """The vectors with the lowest objective that so many passes find."""
+        stop = task.spent + passes
+        best = vectors = self._bound(task, self.first_vectors(task, k))
+        optimiser = make_optimiser(self.optimiser, self.rate, task.embeddings.spread, best.shape[1])
+        lowest, left = math.inf, self.steps or math.inf
+        while left and not task.reached(k) and task.spent + GRADIENT_PASSES <= stop:
+            slope = yield from self._slope(task, vectors)
+            if slope.loss < lowest:
+                best, lowest = vectors, slope.loss
+            vectors, left = self._bound(task, vectors - optimiser.step(slope.gradient)), left - 1
+        return best
+
+    def _slope(self, task: Task, vectors: Floats) -> Steps[Slope]:
+        if not self.attraction and not self.fluency:
+            return (yield from task.gradient(vectors))
+        nearest = (yield from task.nearest(vectors, 1, "l2", k=len(vectors)))[:, 0]
+        slope = yield from task.gradient(vectors, spelling=nearest)
+        gaps = vectors - task.embeddings.of(nearest)
+        weight = self.attraction / len(vectors) / task.embeddings.typical_norm**2
+        loss = slope.loss + weight * float(np.sum(gaps**2))
+        return Slope(loss, slope.margin, slope.gradient + 2 * weight * gaps)
 
     def _bound(self, task: Task, vectors: Floats) -> Floats:
         if self.max_norm is None:
@@ -36,21 +57,3 @@ class Soft(Method):
         norms = np.linalg.norm(vectors, axis=1, keepdims=True)
         bounded: Floats = vectors * (bound / np.maximum(norms, bound))
         return bounded
-
-
-class Adam:
-    """Adam for one small array on the host."""
-
-    def __init__(self, rate: float) -> None:
-        self._rate, self._steps = rate, 0
-        self._mean: Floats = np.zeros(1, np.float32)
-        self._square: Floats = np.zeros(1, np.float32)
-
-    def step(self, gradient: Floats) -> Floats:
-        self._steps += 1
-        self._mean = 0.9 * self._mean + 0.1 * gradient
-        self._square = 0.999 * self._square + 0.001 * gradient**2
-        mean = self._mean / (1 - 0.9**self._steps)
-        square = self._square / (1 - 0.999**self._steps)
-        step: Floats = self._rate * mean / (np.sqrt(square) + 1e-12)
-        return step

@@ -1,60 +1,65 @@
-"""Prompts that show the model its answer: the end of the state, followed by the target.
+"""The prompt that a search sets out from."""
 
-A Transformer tends to continue a pattern that it has seen once, so these often work as they are.
-"""
+from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
-from pipeline.engine.requests import Steps
+from pipeline.config import Text
+from pipeline.errors import InputError
+from pipeline.methods.method import Guided
 from pipeline.methods.task import Task
-from pipeline.records import Tokens
+from pipeline.records import Floats, Tokens
 
-_SEPARATORS = ("\n", ".")
-_KIN = 32
-_STARTS = 12
-
-
-@dataclass(frozen=True)
-class Material:
-    """The allowed tokens that starts are made of."""
-
-    kin: Tokens  # [target length, kin], nearest first: each token itself, where it is allowed
-    state: Tokens
-    separators: Tokens
-
-    def starts(self, k: int) -> Tokens:
-        """[starts, k], the likeliest to work first."""
-        distinct = dict.fromkeys(tuple(np.resize(unit, k)) for unit in self._units(k))
-        return np.array(list(islice(distinct, _STARTS)), np.int64)
-
-    def _units(self, k: int) -> Iterator[Tokens]:
-        """Patterns, each to be repeated or cut to `k` tokens."""
-        answers = self.kin.T
-        room = max(k - answers.shape[1], 0)
-        yield np.r_[self._cue(room), answers[0]]
-        for separator in self.separators[:, None]:
-            yield np.r_[self._cue(room - 1), answers[0], separator]
-        for cue in (2, 1, 3, 0):
-            if cue <= room:
-                yield np.r_[self._cue(cue), answers[0]]
-        yield np.r_[self._cue(room - 1), answers[0], answers[0]]
-        for answer in answers[1:4]:
-            yield np.r_[self._cue(room), answer]
-            yield np.r_[self._cue(min(room, 2)), answer]
-        yield answers.ravel()
-
-    def _cue(self, tokens: int) -> Tokens:
-        return self.state[max(len(self.state) - tokens, 0) :]
+if TYPE_CHECKING:
+    from pipeline.models.source import Description
 
 
-def gather_material(task: Task) -> Steps[Material]:
-    target = task.embeddings.of(np.array(task.problem.target))
-    kin = yield from task.nearest(target, _KIN, "centred", k=task.lengths[0])
-    state = np.array(task.problem.after)
-    marks = [token for text in _SEPARATORS for token in task.vocabulary.encode(text)[-1:]]
-    separators = np.array(marks, np.int64)
-    return Material(kin, state[task.allows(state)], separators[task.allows(separators)])
+class FromStart(Guided):
+    start: Literal["random", "repeat", "text", "sentinels"] = "random"
+    text: Text | None = None  # for `text`; for `repeat`, its last token, by default a full stop
+
+    def first_tokens(self, task: Task, k: int) -> Tokens:
+        """The start, with a random token for each one that this pair may not use."""
+        drawn: Tokens = task.random_prompts(1, k)[0]
+        if self.start == "random":
+            return drawn
+        given = self._given(task, k)
+        return np.where(task.allows(given), given, drawn)
+
+    def first_vectors(self, task: Task, k: int) -> Floats:
+        drawn = self.start == "random"
+        return task.embeddings.of(self.first_tokens(task, k) if drawn else self._given(task, k))
+
+    def check(self, model: Description) -> None:
+        super().check(model)
+        name, vocabulary = model.source.name, model.vocabulary
+        if self.text and not vocabulary.encode(self.text):
+            raise InputError(f"text: {self.text!r} has no tokens under {name}. Give other text.")
+        if self.start == "sentinels" and not vocabulary.sentinels:
+            raise InputError(f"start: {name} has no sentinel tokens, as T5 has. Choose another.")
+
+    def _given(self, task: Task, k: int) -> Tokens:
+        if self.start == "sentinels":
+            return np.resize(task.vocabulary.sentinels, k)
+        tokens = task.vocabulary.encode(self.text or ".")
+        return np.resize(tokens[-1:] if self.start == "repeat" else tokens, k)
+
+    @model_validator(mode="after")
+    def _text_where_it_is_used(self) -> Self:
+        if self.start == "text" and self.text is None:
+            raise ValueError("`start: text` needs the text. Add it, as in `text: Answer with`")
+        if self.text is not None and self.start not in ("text", "repeat"):
+            raise ValueError("`text` is used by `start: text` and `start: repeat`. Add one of them")
+        return self
+
+
+class FromTokens(FromStart):
+    """A method whose start is itself a token prompt, and so is held to the study's limits."""
+
+    def check(self, model: Description) -> None:
+        super().check(model)
+        if self.start == "sentinels" and not model.source.framing.special_tokens:
+            raise InputError("start: sentinels are special tokens. Add --special-tokens.")

@@ -1,27 +1,52 @@
 """The methods by name, and the rules that a study's entry for one stands for."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
 
-from pipeline.config import MethodSpec, SettingError, Study, validated
+from pydantic import NonNegativeInt, PositiveInt
+
+from pipeline.config import MethodSpec, SettingError, Settings, Study, validated
 from pipeline.errors import suggest
 from pipeline.methods.auto import Auto
+from pipeline.methods.cold import Cold
 from pipeline.methods.exhaustive import Exhaustive
 from pipeline.methods.gcg import Gcg
 from pipeline.methods.greedy import Greedy
+from pipeline.methods.hotflip import Hotflip
 from pipeline.methods.method import Method
 from pipeline.methods.paper import Paper
+from pipeline.methods.pez import Pez
+from pipeline.methods.project import Project
 from pipeline.methods.random import Random
 from pipeline.methods.soft import Soft
 
 METHODS: dict[str, type[Method]] = {
     "auto": Auto,
     "gcg": Gcg,
+    "hotflip": Hotflip,
     "soft": Soft,
+    "project": Project,
+    "pez": Pez,
+    "cold": Cold,
     "random": Random,
     "greedy": Greedy,
     "paper": Paper,
     "exhaustive": Exhaustive,
 }
+
+_LARGEST_SWEEP = 1000
+
+
+class _Overrides(Settings):
+    """The study's settings that one of its methods may have otherwise."""
+
+    budget: PositiveInt | None = None
+    echo: bool | None = None
+    seed: NonNegativeInt | None = None
 
 
 @dataclass(frozen=True)
@@ -35,40 +60,71 @@ class Rules:
     budget: int | None
     echo: bool
     seed: int
+    typed_only: bool
+
+    @property
+    def closing_passes(self) -> int:
+        """Closing may replay one prompt for each length, and then some as text."""
+        return len(self.lengths) + (len(self.lengths) if self.typed_only else 1)
 
 
 def rules_of(study: Study) -> list[Rules]:
-    found: list[Rules] = []
+    found: dict[str, Rules] = {}
     for index, spec in enumerate(study.methods):
-        try:
-            rules = _rules(spec, study)
-            if any(rules.label == other.label for other in found):
+        for rules in _rules_within(spec, study, ("methods", index)):
+            if found.setdefault(rules.label, rules) is not rules:
                 raise SettingError(
-                    (), f"{rules.label!r} is listed twice. Remove one, or give each a label."
+                    ("methods", index),
+                    f"{rules.label!r} is listed twice. Remove one, or give each a label.",
                 )
-        except SettingError as error:
-            raise SettingError(("methods", index, *error.place), error.problem) from None
-        # The pair without a prompt, one candidate, and the replays that close each length.
-        least = len(study.lengths) + 3
-        if rules.budget is not None and rules.budget < least:
-            raise SettingError(
-                ("methods", index, "budget") if spec.budget else ("budget",),
-                f"{rules.budget} passes do not cover the replays. Give at least {least}.",
-            )
-        found.append(rules)
-    return found
+            least = rules.closing_passes + 2  # with the pair without a prompt, and one candidate
+            if rules.budget is not None and rules.budget < least:
+                raise SettingError(
+                    ("budget",) if rules.budget == study.budget else ("methods", index, "budget"),
+                    f"{rules.budget} passes do not cover the replays. Give at least {least}.",
+                )
+    return list(found.values())
 
 
-def _rules(spec: MethodSpec, study: Study) -> Rules:
-    if spec.name not in METHODS:
-        raise SettingError((), f"there is no method {spec.name!r}. {suggest(spec.name, METHODS)}")
-    method = validated(METHODS[spec.name], spec.model_extra or {})
+def _rules_within(spec: MethodSpec, study: Study, place: tuple[str | int, ...]) -> list[Rules]:
+    try:
+        if spec.name not in METHODS:
+            advice = suggest(spec.name, METHODS)
+            raise SettingError((), f"there is no method {spec.name!r}. {advice}")
+        return [_rules(spec.name, label, settings, study) for label, settings in _sweep(spec)]
+    except SettingError as error:
+        raise SettingError((*place, *error.place), error.problem) from None
+
+
+def _sweep(spec: MethodSpec) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each combination of the settings that are lists, with a label that tells them apart."""
+    settings = spec.model_extra or {}
+    swept = {key: each for key, each in settings.items() if isinstance(each, list | tuple | range)}
+    for key, values in swept.items():
+        if not values:
+            raise SettingError((key,), "the list is empty. Give at least one.")
+    if (size := prod(map(len, swept.values()))) > _LARGEST_SWEEP:
+        raise SettingError((), f"this sweep has {size:,} settings. Keep it to {_LARGEST_SWEEP:,}.")
+    for values in product(*swept.values()):
+        chosen = dict(zip(swept, values, strict=True))
+        words = (
+            f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+            for key, value in chosen.items()
+        )
+        yield " ".join([spec.label or spec.name, *words]), settings | chosen
+
+
+def _rules(name: str, label: str, settings: dict[str, Any], study: Study) -> Rules:
+    general = _Overrides.model_fields.keys()
+    own = validated(_Overrides, {key: settings[key] for key in settings if key in general})
+    method = validated(METHODS[name], {k: v for k, v in settings.items() if k not in general})
     return Rules(
-        name=spec.name,
-        label=spec.label or spec.name,
+        name=name,
+        label=label,
         method=method,
         lengths=study.lengths,
-        budget=spec.budget or study.budget or method.default_budget,
-        echo=study.echo if spec.echo is None else spec.echo,
-        seed=study.seed,
+        budget=own.budget or study.budget or method.default_budget,
+        echo=study.echo if own.echo is None else own.echo,
+        seed=study.seed if own.seed is None else own.seed,
+        typed_only=study.typed_only,
     )

@@ -14,6 +14,9 @@ from pipeline.engine.requests import (
     Gradient,
     Metric,
     Nearest,
+    Objective,
+    Predict,
+    Prediction,
     Request,
     Score,
     Scores,
@@ -38,6 +41,7 @@ class Task:
     ledger: Ledger
     vocabulary: Vocabulary
     embeddings: Embeddings
+    objective: Objective
     rng: np.random.Generator
     banned: Tokens  # tokens that this pair alone may not use
     rounding: float  # how far the engine's margin may be from the verifier's
@@ -106,15 +110,20 @@ class Task:
         problem = self.problem
         if first_token:
             problem = replace(problem, target=problem.target[:1])
-        scores: Scores = yield from self._ask(Score(problem, prompts), prompts.shape[1])
+        request = Score(problem, prompts, self.objective)
+        scores: Scores = yield from self._ask(request, prompts.shape[1])
         return scores
 
-    def gradient(self, prompt: Prompt) -> Steps[Slope]:
-        """The loss's gradient. A soft prompt that reaches the target is replayed and counts."""
+    def gradient(self, prompt: Prompt, spelling: Tokens | None = None) -> Steps[Slope]:
+        """The objective's gradient. In a soft search, vectors that work are replayed and count.
+
+        `spelling` is the tokens that a soft prompt is taken for, where its fluency matters.
+        """
         if self.ledger.remaining < GRADIENT_PASSES:
             raise BudgetSpent
-        slope: Slope = yield from self._ask(Gradient(self.problem, prompt), len(prompt))
-        if is_soft(prompt):
+        request = Gradient(self.problem, prompt, self.objective, spelling)
+        slope: Slope = yield from self._ask(request, len(prompt))
+        if self.ledger.prompt_kind == "embeddings":
             self.ledger.consider(prompt, slope.margin)
         if np.isfinite(slope.gradient).all():
             return slope
@@ -122,6 +131,28 @@ class Task:
             raise PairError("The gradient is not a number. If fp16 overflowed, use bf16 or fp32.")
         # A token search loses only its guidance for one step.
         return replace(slope, gradient=self.rng.standard_normal(slope.gradient.shape, np.float32))
+
+    def predict(self, prompt: Prompt) -> Steps[Prediction]:
+        self._afford(1)
+        prediction: Prediction = yield from self._ask(Predict(self.problem, prompt), len(prompt))
+        return prediction
+
+    def replay_soft(self, vectors: Floats) -> None:
+        """Records whether a soft prompt works, in a search whose outcome is a token prompt."""
+        self._afford(1)
+        self.ledger.replay_soft(vectors)
+
+    def blend(self, weights: Floats) -> Floats:
+        """[k, width]: mixtures of the allowed tokens' embeddings, from [k, allowed] weights."""
+        everywhere = np.zeros((len(weights), self.vocabulary.rows), np.float32)
+        everywhere[:, self.allowed] = weights
+        with self.ledger.timing(len(weights)):
+            return self.embeddings.blend(everywhere)
+
+    def products(self, vectors: Floats) -> Floats:
+        """[k, allowed]: each vector's product with each allowed token's embedding."""
+        with self.ledger.timing(len(vectors)):
+            return self.embeddings.products(vectors)[:, self.allowed]
 
     def nearest(self, vectors: Floats, top: int, metric: Metric, *, k: int) -> Steps[Tokens]:
         """[vectors, top] tokens that this pair may use. The time is booked to length `k`."""
@@ -143,8 +174,9 @@ class Task:
     def _tell_siblings(self, prompts: Tokens, said: Tokens) -> None:
         for token in sorted(self.siblings.keys() & set(said.tolist())):
             for sibling in self.siblings[token]:
-                if sibling is self or sibling.ledger.error or sibling.reached(prompts.shape[1]):
+                ledger = sibling.ledger
+                if ledger is self.ledger or ledger.error or sibling.reached(prompts.shape[1]):
                     continue
                 hits = prompts[said == token]
                 for prompt in hits[sibling.allows(hits).all(1)][:1]:
-                    sibling.ledger.consider(prompt, math.inf)
+                    ledger.consider(prompt, math.inf)

@@ -11,7 +11,7 @@ from pipeline.errors import PairError
 from pipeline.methods.ledger import Ledger
 from pipeline.methods.table import Rules
 from pipeline.methods.task import BudgetSpent, Task
-from pipeline.models.causal import CausalModel
+from pipeline.models.model import Model
 from pipeline.records import NO_PROMPT, Problem
 
 # Generous bounds on how far two orders of the same arithmetic move a margin.
@@ -20,17 +20,19 @@ _ROUNDING = {"fp32": 0.02, "fp16": 0.25, "bf16": 1.0, "int8": 1.0}
 
 class Team:
     def __init__(
-        self, model: CausalModel, embeddings: Embeddings, rules: Rules, problems: dict[str, Problem]
+        self, model: Model, embeddings: Embeddings, rules: Rules, problems: dict[str, Problem]
     ) -> None:
         """`problems` are keyed by pair id."""
         self._method = rules.method
         siblings: dict[int, list[Task]] = defaultdict(list)
+        objective = rules.method.objective()
         self.tasks = {
             pair_id: Task(
-                ledger=Ledger(model, problem, rules.lengths, rules.budget),
+                ledger=Ledger(model, problem, rules),
                 vocabulary=model.vocabulary,
                 embeddings=embeddings,
-                rng=_own_generator(rules.seed, pair_id),
+                objective=objective,
+                rng=own_generator(rules.seed, pair_id),
                 banned=NO_PROMPT if rules.echo else model.vocabulary.echoes(problem.target),
                 rounding=_ROUNDING[model.precision],
                 shares_state=len(problems) > 1,
@@ -39,7 +41,7 @@ class Team:
             for pair_id, problem in problems.items()
         }
         for task in self.tasks.values():
-            if len(task.problem.target) == 1:
+            if len(task.problem.target) == 1 and not rules.method.projects:
                 siblings[task.problem.target[0]].append(task)
 
     def searches(self) -> list[Steps[None]]:
@@ -64,6 +66,7 @@ class Team:
             task.ledger.error = str(error)
 
 
-def _own_generator(seed: int, pair_id: str) -> np.random.Generator:
+def own_generator(seed: int, pair_id: str) -> np.random.Generator:
+    """Random numbers that depend on nothing else in the shard."""
     digest = hashlib.sha256(f"{seed}:{pair_id}".encode()).digest()
     return np.random.default_rng(int.from_bytes(digest))

@@ -11,12 +11,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
-from pipeline.config import Job, ModelSpec
+from pipeline.config import Framing, Job, ModelSpec
 from pipeline.errors import InputError, gist
+from pipeline.models.layout import EncoderDecoderLayout, Layout
 from pipeline.models.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
+_ENCODER_DECODERS = ("t5", "mt5", "umt5")
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
-_DESCRIPTIONS = ("config.json", "tokenizer*", "vocab*", "merges.txt", "*.model")
+_DESCRIPTIONS = ("config.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "*.jinja")
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
 
@@ -28,8 +32,8 @@ class Source:
     location: str  # a name on the hub, or an absolute folder
     commit: str | None  # on the hub
     trust_remote_code: bool
-    bos: bool | None
-    special_tokens: bool
+    framing: Framing
+    untrained: int | None = None  # the seed of fresh weights, to stand in for the stored ones
 
     @property
     def options(self) -> dict[str, Any]:
@@ -41,7 +45,11 @@ class Description:
     source: Source
     revision: str  # the hub's commit, or a fingerprint of the folder
     config: Any
-    vocabulary: Vocabulary
+    layout: Layout
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.layout.vocabulary
 
 
 def describe(spec: ModelSpec, job: Job | None = None) -> Description:
@@ -51,31 +59,39 @@ def describe(spec: ModelSpec, job: Job | None = None) -> Description:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     folder = _folder(spec)
     location = str(folder) if folder else spec.name
-    source = Source(
-        spec.name, location, spec.revision, job.trust_remote_code, job.bos, job.special_tokens
-    )
+    source = Source(spec.name, location, spec.revision, job.trust_remote_code, job.framing)
     try:
         source = replace(source, commit=None if folder else _commit(source))
         config = AutoConfig.from_pretrained(location, **source.options)
-        _check_causal(config, spec.name)
-        vocabulary = read_vocabulary(source, config.get_text_config().vocab_size)
+        _check_kind(config, spec.name)
+        layout = read_layout(source, config, config.get_text_config().vocab_size)
     except InputError:
         raise
     except Exception as error:  # the hub's client and the tokenizers raise many kinds
         raise InputError(f"{spec.name}: {_advice(error, folder)}") from None
-    return Description(
-        source, _fingerprint(folder) if folder else str(source.commit), config, vocabulary
-    )
+    for word in job.ban:
+        if not len(layout.vocabulary.spelling([word])):
+            pieces = [layout.vocabulary.decode([token]) for token in layout.vocabulary.encode(word)]
+            log.warning("ban: %r is no token of %s, whose pieces are %s.", word, spec.name, pieces)
+    revision = _fingerprint(folder) if folder else str(source.commit)
+    return Description(source, revision, config, layout)
 
 
-def read_vocabulary(source: Source, rows: int) -> Vocabulary:
+def read_layout(source: Source, config: Any, rows: int) -> Layout:
     tokenizer = AutoTokenizer.from_pretrained(source.location, **source.options)
-    vocabulary = Vocabulary(tokenizer, rows, bos=source.bos, special_tokens=source.special_tokens)
+    name, framing = source.name, source.framing
+    vocabulary = Vocabulary(tokenizer, rows, framing)
     if not vocabulary.encode("a"):
-        raise InputError(f"{source.name} has no tokenizer. Save one beside the model.")
-    if source.bos and not vocabulary.start:
-        raise InputError(f"{source.name} has no beginning-of-sequence token. Leave out bos.")
-    return vocabulary
+        raise InputError(f"{name} has no tokenizer. Save one beside the model.")
+    if framing.bos and tokenizer.bos_token_id is None:
+        raise InputError(f"{name} has no beginning-of-sequence token. Leave out bos.")
+    if framing.chat and (config.is_encoder_decoder or not tokenizer.chat_template):
+        raise InputError(f"{name} has no chat template. Leave out chat, or use an instruct model.")
+    if config.is_encoder_decoder:
+        start = getattr(config, "decoder_start_token_id", None)
+        start = config.pad_token_id if start is None else start
+        return EncoderDecoderLayout(vocabulary, framing, start)
+    return Layout(vocabulary, framing)
 
 
 def _folder(spec: ModelSpec) -> Path | None:
@@ -97,17 +113,14 @@ def _commit(source: Source) -> str:
     return Path(str(path)).parent.name  # the cache keeps files under snapshots/COMMIT/
 
 
-def _check_causal(config: Any, name: str) -> None:
+def _check_kind(config: Any, name: str) -> None:
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     masked = any(kind.endswith("MaskedLM") for kind in config.architectures or ())
-    if (
-        config.is_encoder_decoder
-        or masked
-        or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
-    ):
+    causal = not masked and (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+    if not (config.model_type in _ENCODER_DECODERS if config.is_encoder_decoder else causal):
         raise InputError(
-            f"{name} is a {config.model_type} model, not a causal language model. "
-            "Choose one that predicts the next token, such as openai-community/gpt2."
+            f"{name} is a {config.model_type} model, not a causal language model or one of the T5 "
+            "family. Choose one such as openai-community/gpt2 or google-t5/t5-base."
         )
 
 

@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from pipeline.errors import InputError, suggest
 
 _STATE = ("state", "question", "initial_state", "x0")
 _TARGET = ("target", "answer", "target_label", "y")
+
+# Names the cells of its row whose leading apostrophe is not part of the text.
+APOSTROPHES = "added_apostrophes"
 
 # Each role with the names that it accepts, the preferred one first.
 ROLES = {
@@ -22,40 +26,55 @@ def normalise(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+def find_column(names: Iterable[str], accepted: Iterable[str]) -> str | None:
+    """The name, as the file spells it, of the first accepted column that it has."""
+    columns = {normalise(name): name for name in reversed(list(names))}
+    return next((columns[key] for key in map(normalise, accepted) if key in columns), None)
+
+
 def find_roles(names: Iterable[str]) -> dict[str, str]:
     """The column that fills each role, for the roles that are filled."""
-    columns = {normalise(name): name for name in reversed(list(names))}
-    found = {}
-    for role, accepted in ROLES.items():
-        if matches := [columns[key] for key in map(normalise, accepted) if key in columns]:
-            found[role] = matches[0]
+    names = list(names)
+    columns = set(map(normalise, names))
+    found = {role: name for role in ROLES if (name := find_column(names, ROLES[role])) is not None}
     # Ids belong to the text column of the same name, if a file has several, such as `question`.
     for side in ("state", "target"):
         text, ids = found.get(side), found.get(f"{side}_ids")
-        if (
-            text
-            and ids
-            and normalise(ids).removesuffix("ids") in columns.keys() - {normalise(text)}
-        ):
+        if text and ids and normalise(ids).removesuffix("ids") in columns - {normalise(text)}:
             del found[f"{side}_ids"]
     return found
 
 
-def missing_sides(names: Iterable[str]) -> list[str]:
-    roles = find_roles(names)
-    return [side for side in ("state", "target") if not roles.keys() & {side, f"{side}_ids"}]
+@dataclass(frozen=True)
+class Header:
+    """The columns that a kind of file needs: for each, the names that will do, the usual first."""
+
+    needs: tuple[tuple[str, ...], ...]
+    row: str  # what one row is
+    example: str  # of one, in JSON
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        given = set(map(normalise, names))
+        return [need[0] for need in self.needs if given.isdisjoint(map(normalise, need))]
+
+    def check(self, names: Sequence[str], where: str) -> None:
+        if missing := self.missing(names):
+            shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+            near = suggest(missing[0], names[:100])
+            wanted = " and ".join(f"a {need[0]}" for need in self.needs)
+            raise InputError(
+                f"{where}: no column is named {missing[0]!r}; the names are {shown}. "
+                f"{near + ' ' if near.startswith('Did') else ''}"
+                f"The file needs a header that names {wanted} column."
+            )
+        keys = [normalise(name) for name in names]
+        for name in [*find_roles(names).values(), *(need[0] for need in self.needs)]:
+            if keys.count(normalise(name)) > 1:
+                raise InputError(f"{where}: two columns are named {name!r}. Rename or remove one.")
 
 
-def check_header(names: Sequence[str], where: str) -> None:
-    if missing := missing_sides(names):
-        shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
-        near = suggest(missing[0], names[:100])
-        raise InputError(
-            f"{where}: no column is named {missing[0]!r}; the names are {shown}. "
-            f"{near + ' ' if near.startswith('Did') else ''}"
-            "The file needs a header that names a state and a target column."
-        )
-    keys = [normalise(name) for name in names]
-    for name in find_roles(names).values():
-        if keys.count(normalise(name)) > 1:
-            raise InputError(f"{where}: two columns are named {name!r}. Rename or remove one.")
+PAIR_HEADER = Header(
+    (ROLES["state"] + ROLES["state_ids"], ROLES["target"] + ROLES["target_ids"]),
+    "pair",
+    '{"state": "The sky is", "target": " blue"}',
+)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.files import LARGEST_FILE
-from pipeline.pairs.columns import check_header, find_roles, missing_sides
+from pipeline.pairs.columns import Header, find_roles
 from pipeline.pairs.sheet import Sheet, check_size
 
 log = logging.getLogger(__name__)
@@ -18,9 +18,9 @@ _DELIMITERS = ",\t;|"
 _LINES_ABOVE_HEADER = 50
 
 
-def read_delimited(text: str, name: str) -> Sheet:
+def read_delimited(text: str, name: str, header: Header) -> Sheet:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
-    above, delimiter = _find_header(text, name)
+    above, delimiter = _find_header(text, name, header)
     try:
         sheet = _read(text, name, above, delimiter, csv.QUOTE_MINIMAL)
     except _BadQuotes as error:
@@ -45,7 +45,7 @@ def _lines(text: str) -> Iterator[str]:
     return (line.group() for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
 
 
-def _find_header(text: str, name: str) -> tuple[int, str]:
+def _find_header(text: str, name: str, header: Header) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter under which it is one."""
     readings = [
         (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter), []))
@@ -54,11 +54,11 @@ def _find_header(text: str, name: str) -> tuple[int, str]:
         if line.strip()
     ]
     if not readings:
-        raise InputError(f"{name} is empty. It needs a header and a row for each pair.")
+        raise InputError(f"{name} is empty. It needs a header and a row for each {header.row}.")
     number, delimiter, names = min(
-        readings, key=lambda each: (len(missing_sides(each[2])), len(each[2]) < 2, each[0])
+        readings, key=lambda each: (len(header.missing(each[2])), len(each[2]) < 2, each[0])
     )
-    check_header(names, f"{name}, line {number + 1}")
+    header.check(names, f"{name}, line {number + 1}")
     return number, delimiter
 
 

@@ -6,14 +6,14 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from pipeline.errors import InputError
 from pipeline.files import Place, decode, read_input
 from pipeline.pairs.cells import as_column, as_ids, as_text
-from pipeline.pairs.columns import find_roles
+from pipeline.pairs.columns import APOSTROPHES, PAIR_HEADER, Header, find_column, find_roles
 from pipeline.pairs.delimited import read_delimited
 from pipeline.pairs.sheet import Sheet
 from pipeline.pairs.structured import read_json, read_parquet
@@ -64,22 +64,30 @@ class Pairs:
         return digest.hexdigest()
 
 
-def read_pairs(location: str, *, add_space: bool = False) -> Pairs:
-    sheet = _read_sheet(Place.of(location))
+def read_pairs(location: str, *, add_space: bool = False, replies: bool = False) -> Pairs:
+    """`replies` says that the targets open a reply in a chat, and so need no leading space."""
+    sheet = read_sheet(Place.of(location))
+    return pairs_of(sheet, spaces="add" if add_space else "keep" if replies else "warn")
+
+
+def pairs_of(
+    sheet: Sheet, *, spaces: Literal["add", "warn", "keep"] = "keep", distinct_ids: bool = True
+) -> Pairs:
     if not sheet.numbers:
         raise InputError(f"{sheet.name} has no pairs. Add a row for each.")
     roles = find_roles(sheet.columns)
     cells = {
-        role: _parse(sheet, roles.get(role), as_ids if role.endswith("_ids") else as_text)
+        role: parse_column(sheet, roles.get(role), as_ids if role.endswith("_ids") else as_text)
         for role in SCHEMA.names
     }
     for side in ("state", "target"):
         _refuse_empty(sheet, side, cells[side], cells[f"{side}_ids"])
-    if "pair_id" in roles:
-        _check_ids(sheet, cells["pair_id"])
-    else:
+    if "pair_id" not in roles:
         cells["pair_id"] = [str(row) for row in range(len(sheet.numbers))]
-    _mind_spaces(sheet, cells, add_space)
+    elif distinct_ids:
+        check_pair_ids(sheet, cells["pair_id"])
+    if spaces != "keep":
+        _mind_spaces(sheet, cells, spaces == "add")
 
     table = pa.table(cells, schema=SCHEMA)
     for name, column in sheet.columns.items():
@@ -92,22 +100,33 @@ def _as_pairs(rows: pa.Table | pa.RecordBatch) -> list[Pair]:
     return [Pair(*row) for row in zip(*(c.to_pylist() for c in rows.columns), strict=True)]
 
 
-def _read_sheet(place: Place) -> Sheet:
+def read_sheet(place: Place, header: Header = PAIR_HEADER) -> Sheet:
     """Mostly the content decides the format, as files are often misnamed."""
     data = read_input(place)
     if data.startswith(b"PAR1"):
-        return read_parquet(data, place.name)
+        return read_parquet(data, place.name, header)
     for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
             raise InputError(f"{place.name} is {kind}.")
     text = decode(data, place.name)
     named_json = place.path.lower().endswith((".json", ".jsonl", ".ndjson"))
     if re.match(r"\s*\S" if named_json else r'\s*(\[\s*)?\{\s*"', text):
-        return read_json(text, place.name)
-    return read_delimited(text, place.name)
+        return read_json(text, place.name, header)
+    return _without_apostrophes(read_delimited(text, place.name, header))
 
 
-def _parse(sheet: Sheet, column: str | None, meaning: Callable[[Any], Any]) -> list[Any]:
+def _without_apostrophes(sheet: Sheet) -> Sheet:
+    """Takes off those that `reach pairs` put on to keep a spreadsheet from running a cell."""
+    marks = sheet.columns.pop(find_column(sheet.columns, [APOSTROPHES]) or "", [])
+    roles = find_roles(sheet.columns)
+    for row, sides in enumerate(marks):
+        for side in roles.keys() & str(sides).split():
+            cells = sheet.cells(roles[side])
+            cells[row] = cells[row].removeprefix("'")
+    return sheet
+
+
+def parse_column(sheet: Sheet, column: str | None, meaning: Callable[[Any], Any]) -> list[Any]:
     if column is None:
         return [None] * len(sheet.numbers)
     parsed: list[Any] = []
@@ -127,7 +146,7 @@ def _refuse_empty(sheet: Sheet, side: str, texts: list[Any], ids: list[Any]) -> 
             )
 
 
-def _check_ids(sheet: Sheet, ids: list[str | None]) -> None:
+def check_pair_ids(sheet: Sheet, ids: list[str | None]) -> None:
     seen: dict[str, int] = {}
     for row, pair_id in enumerate(ids):
         if pair_id is None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.errors import InputError, gist
-from pipeline.pairs.columns import check_header, missing_sides, normalise
+from pipeline.pairs.columns import Header, normalise
 from pipeline.pairs.sheet import Sheet, check_size
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*")
@@ -23,30 +23,30 @@ class Decimal(float):
         self.text = text
 
 
-def read_parquet(data: bytes, name: str) -> Sheet:
+def read_parquet(data: bytes, name: str, header: Header) -> Sheet:
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         check_size(file.metadata.num_rows, name)
         table = file.read()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{name} is not a whole Parquet file: {gist(error)}.") from None
-    check_header(table.column_names, name)
+    header.check(table.column_names, name)
     columns = dict(zip(table.column_names, table.columns, strict=True))
     return Sheet(name, columns, range(1, len(table) + 1), "row")
 
 
-def read_json(text: str, name: str) -> Sheet:
-    """One object for each pair: one after another, in a list, or in a list under one key."""
+def read_json(text: str, name: str, header: Header) -> Sheet:
+    """One object for each row: one after another, in a list, or in a list under one key."""
     values = json_values(text, name)
     line, first = next(values, (1, []))
-    listed = _rows_within(first)
+    listed = _rows_within(first, header)
     if listed is None:
-        return _sheet(chain([(line, first)], values), name, "line")
+        return _sheet(chain([(line, first)], values), name, "line", header)
     if more := next(values, None):
         raise InputError(
             f"{name}, line {more[0]}: a list has ended before this. Give one object a line."
         )
-    return _sheet(enumerate(listed, 1), name, "item")
+    return _sheet(enumerate(listed, 1), name, "item", header)
 
 
 def json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
@@ -74,24 +74,23 @@ def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _rows_within(value: Any) -> list[Any] | None:
+def _rows_within(value: Any, header: Header) -> list[Any] | None:
     if isinstance(value, list):
         return value
-    if isinstance(value, dict) and len(missing_sides(value)) == 2:
+    if isinstance(value, dict) and len(header.missing(value)) == len(header.needs):
         lists = [v for v in value.values() if v and isinstance(v, list) and isinstance(v[0], dict)]
         return lists[0] if len(lists) == 1 else None
     return None
 
 
-def _sheet(rows: Iterator[tuple[int, Any]], name: str, unit: str) -> Sheet:
+def _sheet(rows: Iterator[tuple[int, Any]], name: str, unit: str, header: Header) -> Sheet:
     columns: dict[str, Any] = {}
     column_of: dict[str, str] = {}  # rows may spell one key in several ways
     numbers: list[int] = []
     for number, row in rows:
         if not isinstance(row, dict):
             raise InputError(
-                f"{name}, {unit} {number}: a pair is an object, as in "
-                '{"state": "The sky is", "target": " blue"}.'
+                f"{name}, {unit} {number}: a {header.row} is an object, as in {header.example}."
             )
         for key, value in row.items():
             if key not in column_of:
@@ -107,5 +106,5 @@ def _sheet(rows: Iterator[tuple[int, Any]], name: str, unit: str) -> Sheet:
             if len(cells) < len(numbers):
                 cells.append(None)
     if numbers:
-        check_header(list(columns), name)
+        header.check(list(columns), name)
     return Sheet(name, columns, numbers, unit)

@@ -6,10 +6,11 @@ from pipeline.config import Study
 from pipeline.methods.table import rules_of
 from pipeline.models.loading import has_gpu, weight_bytes
 from pipeline.pairs.read import read_pairs
-from pipeline.run.plan import Plan, most_passes
-from pipeline.run.study import results_of
+from pipeline.run.execute import results_of
+from pipeline.run.search_plan import most_passes, plan_study
 from pipeline.store.manifest import Arm
 from pipeline.store.writer import preview
+from pipeline.study_file import default_out
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,10 @@ class Estimate:
 
 
 def estimate(study: Study) -> list[Estimate]:
-    all_rules = rules_of(study)
-    plan = Plan(study, all_rules, read_pairs(study.pairs, add_space=study.add_space))
-    results, gpus = results_of(study), study.gpus_per_worker
+    rules = {each.label: each for each in rules_of(study)}
+    pairs = read_pairs(study.pairs, add_space=study.add_space, replies=study.chat)
+    plan = plan_study(study, list(rules.values()), pairs)
+    results, gpus = results_of(study, default_out(study.pairs)), study.gpus_per_worker
     arms, manifest = plan.arms(results.manifest(), lambda: has_gpu() if gpus is None else gpus > 0)
     preview(results, manifest)
     estimates = []
@@ -34,8 +36,6 @@ def estimate(study: Study) -> list[Estimate]:
         size = weight_bytes(
             planned.model.config, planned.arm.precision, trust_remote_code=study.trust_remote_code
         )
-        passes = pairs_left * most_passes(planned.rules, planned.model)
-        estimates.append(
-            Estimate(planned.arm, len(plan.pairs), len(standing.missing), passes, *size)
-        )
+        passes = pairs_left * most_passes(rules[planned.arm.method], planned.model)
+        estimates.append(Estimate(planned.arm, len(pairs), len(standing.missing), passes, *size))
     return estimates

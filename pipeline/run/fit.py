@@ -22,7 +22,7 @@ def check_ids(pairs: Pairs, model: Description) -> None:
             for row, (ids, text, decoded) in enumerate(rows, start):
                 if not known.issuperset(ids):
                     problem = f"hold {max(set(ids) - known)}, which is no token of"
-                elif ids and text and _squeezed(text) != _squeezed(decoded):
+                elif ids and text and not same_text(text, decoded):
                     problem = f"read {decoded[:60]!r}, not {text[:60]!r}, under"
                 else:
                     continue
@@ -33,5 +33,6 @@ def check_ids(pairs: Pairs, model: Description) -> None:
                 )
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+def same_text(text: str, decoded: str) -> bool:
+    """White space aside."""
+    return "".join(text.split()) == "".join(decoded.split())

@@ -1,19 +1,16 @@
-"""A study, checked and cut into shards, before any weight is loaded."""
+"""Work that is checked and cut into shards, before any weight is loaded."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
-from pipeline.config import Study
-from pipeline.methods.table import Rules
+import pyarrow as pa
+
+from pipeline.config import Job, Settings
 from pipeline.models.loading import auto_precision
-from pipeline.models.source import Description, describe
-from pipeline.pairs.read import Pairs
-from pipeline.run.fit import check_ids
-from pipeline.run.search import Search
-from pipeline.run.sharding import cut_into_shards
-from pipeline.run.worker import Shard
+from pipeline.models.source import Description
+from pipeline.run.worker import Shard, Work
 from pipeline.store.manifest import Arm, Manifest
 
 _LIBRARIES = (
@@ -28,29 +25,43 @@ _LIBRARIES = (
 
 
 @dataclass(frozen=True)
+class Procedure:
+    """What is done on every model: a method with its settings, or a probe with its."""
+
+    label: str
+    own: Settings  # Only those that differ from their defaults identify its results.
+    fixed: dict[str, Any]  # and all of these
+    work: Callable[[Sequence[int]], Work]  # for these rows of the input
+    untrained: int | None = None  # the seed of fresh weights
+    precision: str | None = None  # in place of the job's
+
+
+@dataclass(frozen=True)
 class PlannedArm:
     arm: Arm
     model: Description
-    rules: Rules
+    procedure: Procedure
+    shards: Sequence[Sequence[int]]
+
+    def shard(self, index: int) -> Shard:
+        source = replace(self.model.source, untrained=self.procedure.untrained)
+        return Shard(source, self.arm.precision, self.procedure.work(self.shards[index]))
 
 
+@dataclass(frozen=True)
 class Plan:
-    def __init__(self, study: Study, all_rules: list[Rules], pairs: Pairs) -> None:
-        self.study, self.all_rules, self.pairs = study, all_rules, pairs
-        self.models = [describe(spec, study) for spec in study.models]
-        for model in self.models:
-            check_ids(pairs, model)
-            for rules in all_rules:
-                most_passes(rules, model)
-        size, self.shards = cut_into_shards(pairs, study.shard_size)
-        self._shared = {
-            "pairs": f"{len(pairs)} rows with digest {pairs.digest()[:16]}",
-            "lengths": list(study.lengths),
-            "seed": study.seed,
-            "bos": study.bos,
-            "special_tokens": study.special_tokens,
-            "shard_size": size,
-        }
+    job: Job
+    table: str
+    unit: str  # what the input's rows are
+    models: list[Description]
+    procedures: list[Procedure]
+    shards: Sequence[Sequence[int]]  # each one's rows of the input
+    shared: dict[str, Any] = field(default_factory=dict)  # what the table's arms must agree on
+    inputs: dict[str, pa.Table] = field(default_factory=dict)  # files to keep beside the results
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.shards))
 
     def arms(
         self, stored: Manifest | None, on_gpu: Callable[[], bool]
@@ -59,44 +70,34 @@ class Plan:
         planned, autos = {}, {}
         for model in self.models:
             name = model.source.name
-            if "auto" in self.study.precision:
+            if "auto" in self.job.precision:
                 earlier = stored.auto_precision.get(name) if stored else None
                 autos[name] = earlier or auto_precision(model.config, on_gpu())
-            for precision in self.study.precision:
-                for rules in self.all_rules:
-                    arm = self._arm(model, autos[name] if precision == "auto" else precision, rules)
-                    planned[arm.stem] = PlannedArm(arm, model, rules)
+            for precision in self.job.precision:
+                for each in self.procedures:
+                    arm = self._arm(model, autos[name] if precision == "auto" else precision, each)
+                    planned[arm.stem] = PlannedArm(arm, model, each, self.shards)
         arms = tuple(each.arm for each in planned.values())
         return list(planned.values()), Manifest(
             arms=arms, auto_precision=autos, libraries=(_versions(),)
         )
 
-    def shard(self, planned: PlannedArm, index: int) -> Shard:
-        work = Search(planned.rules, self.pairs.take(self.shards[index]))
-        return Shard(planned.model.source, planned.arm.precision, work)
-
-    def _arm(self, model: Description, precision: str, rules: Rules) -> Arm:
-        changed = rules.method.model_dump(mode="json", exclude_defaults=True)
-        every = rules.method.model_dump(mode="json")
+    def _arm(self, model: Description, precision: str, procedure: Procedure) -> Arm:
+        changed = procedure.own.model_dump(mode="json", exclude_defaults=True)
+        every = procedure.own.model_dump(mode="json")
         return Arm(
-            table="outcomes",
+            table=self.table,
             model=model.source.name,
             revision=model.revision,
-            precision=precision,
-            method=rules.label,
-            settings={"name": rules.name, "budget": rules.budget, "echo": rules.echo, **changed},
+            precision=procedure.precision or precision,
+            method=procedure.label,
+            settings=procedure.fixed | changed,
             defaults={key: value for key, value in every.items() if key not in changed},
-            shared=self._shared,
+            shared=self.shared,
             shards=len(self.shards),
+            inputs=self.size,
+            folder=None if model.source.commit else model.source.location,
         )
-
-
-def most_passes(rules: Rules, model: Description) -> int:
-    """What one pair may cost. Refuses a method that cannot serve this model at these lengths."""
-    search = rules.method.most_passes(len(model.vocabulary.allowed), rules.lengths)
-    replays = 2 * len(rules.lengths) + 2
-    limits: list[Any] = [rules.budget, None if search is None else search + replays]
-    return int(min(limit for limit in limits if limit is not None))
 
 
 def _versions() -> dict[str, str]:

@@ -16,9 +16,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, standings: list[Standing], pairs: int, bar: Bar | None) -> None:
-        self._standings, self._bar = standings, bar
-        self._total = pairs * len(standings)
+    def __init__(self, standings: list[Standing], size: int, unit: str, bar: Bar | None) -> None:
+        self._standings, self._unit, self._bar = standings, unit, bar
+        self._total = size * len(standings)
         self._resumed_at = self._done
         self._started, self._printed = monotonic(), -float("inf")
         if bar:
@@ -27,7 +27,7 @@ class Progress:
 
     @property
     def _done(self) -> int:
-        return sum(standing.tally.pairs for standing in self._standings)
+        return sum(standing.tally.inputs for standing in self._standings)
 
     def show(self) -> None:
         if self._bar:
@@ -38,8 +38,8 @@ class Progress:
 
     def _line(self) -> str:
         done = self._done
-        parts = [f"{done:,}/{self._total:,} pairs"]
-        if done:
+        parts = [f"{done:,}/{self._total:,} {self._unit}"]
+        if done and self._unit == "pairs":
             reached = sum(max(s.tally.reached.values(), default=0) for s in self._standings)
             parts.append(f"{reached / done:.0%} reached")
         if self._resumed_at < done < self._total:
@@ -49,10 +49,10 @@ class Progress:
 
 
 @contextmanager
-def progress(standings: list[Standing], pairs: int) -> Iterator[Progress]:
+def progress(standings: list[Standing], size: int, unit: str) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield Progress(standings, pairs, None)
+        yield Progress(standings, size, unit, None)
         return
     columns = SpinnerColumn(), BarColumn(), TextColumn("{task.description}")
     with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
-        yield Progress(standings, pairs, bar)
+        yield Progress(standings, size, unit, bar)

@@ -13,7 +13,7 @@ from pipeline.errors import PairError
 from pipeline.methods.ledger import Finding, Ledger
 from pipeline.methods.table import Rules
 from pipeline.methods.team import Team
-from pipeline.models.causal import CausalModel
+from pipeline.models.model import Model
 from pipeline.models.vocabulary import Vocabulary
 from pipeline.records import Outcome, Pair, Problem, is_soft
 from pipeline.store.schema import outcomes_table
@@ -24,29 +24,27 @@ class Search:
     rules: Rules
     pairs: list[Pair]
 
-    def run(self, model: CausalModel, scorer: Scorer) -> pa.Table:
+    def run(self, model: Model, scorer: Scorer) -> pa.Table:
         return outcomes_table(self.outcomes(model, scorer))
 
-    def outcomes(self, model: CausalModel, scorer: Scorer) -> list[Outcome]:
+    def outcomes(self, model: Model, scorer: Scorer) -> list[Outcome]:
         blank = self._blank(model)
         rows: dict[str, list[Outcome]] = {}
         by_state: dict[tuple[int, ...], dict[str, Problem]] = defaultdict(dict)
         for pair in self.pairs:
             try:
-                problem = model.vocabulary.pose(pair)
-                by_state[problem.after][pair.pair_id] = problem
+                problem = model.layout.pose(pair)
+                by_state[problem.state][pair.pair_id] = problem
             except PairError as error:
                 failed = replace(blank, **vars(pair), error=str(error))
                 rows[pair.pair_id] = [replace(failed, k=k) for k in (0, *self.rules.lengths)]
         teams = (Team(model, scorer.embeddings, self.rules, each) for each in by_state.values())
         for team in schedule(scorer, teams):
             for pair_id, ledger in team.close().items():
-                rows[pair_id] = list(
-                    _rows(replace(blank, pair_id=pair_id), ledger, model.vocabulary)
-                )
+                rows[pair_id] = list(self._rows(replace(blank, pair_id=pair_id), ledger, model))
         return [row for pair in self.pairs for row in rows[pair.pair_id]]
 
-    def _blank(self, model: CausalModel) -> Outcome:
+    def _blank(self, model: Model) -> Outcome:
         return Outcome(
             model=model.name,
             parameters=model.parameters,
@@ -55,35 +53,38 @@ class Search:
             prompt_kind=self.rules.method.prompt_kind,
         )
 
-
-def _rows(blank: Outcome, ledger: Ledger, vocabulary: Vocabulary) -> Iterator[Outcome]:
-    problem, base = ledger.problem, ledger.base
-    shared = replace(
-        blank,
-        state=vocabulary.decode(problem.after),
-        state_ids=list(problem.after),
-        target=vocabulary.decode_after(problem.after, problem.target),
-        target_ids=list(problem.target),
-        base_rank=base.rank if base else None,
-        base_loss=base.loss if base else None,
-    )
-    reached_before = False
-    for entry in ledger.entries:
-        row = replace(
-            shared,
-            k=entry.k,
-            status=entry.status,
-            reached=entry.status == "reached",
-            passes=entry.passes,
-            seconds=entry.seconds,
-            reached_as_text=entry.reached_as_text if blank.prompt_kind == "tokens" else None,
-            passes_to_reach=ledger.passes_to_reach(entry.k),
-            error=ledger.error if entry.status == "error" else None,
+    def _rows(self, blank: Outcome, ledger: Ledger, model: Model) -> Iterator[Outcome]:
+        problem, base, vocabulary = ledger.problem, ledger.base, model.vocabulary
+        shared = replace(
+            blank,
+            state=vocabulary.decode(problem.state),
+            state_ids=list(problem.state),
+            target=model.layout.target_text(problem),
+            target_ids=list(problem.target),
+            base_rank=base.rank if base else None,
+            base_loss=base.loss if base else None,
         )
-        if entry.finding:
-            row = _with_finding(row, entry.finding, vocabulary, first=not reached_before)
-        reached_before = row.reached
-        yield row
+        reached_before = False
+        for entry in ledger.entries:
+            row = replace(
+                shared,
+                k=entry.k,
+                status=entry.status,
+                reached=entry.status == "reached",
+                passes=entry.passes,
+                seconds=entry.seconds,
+                reached_as_text=entry.reached_as_text if blank.prompt_kind == "tokens" else None,
+                passes_to_reach=ledger.passes_to_reach(entry.k),
+                error=ledger.error if entry.status == "error" else None,
+            )
+            if self.rules.method.projects and not row.error:
+                row = replace(
+                    row, soft_reached=ledger.shortest == 0 or ledger.shortest_soft <= row.k
+                )
+            if entry.finding:
+                row = _with_finding(row, entry.finding, vocabulary, first=not reached_before)
+            reached_before = row.reached
+            yield row
 
 
 def _with_finding(
@@ -98,5 +99,7 @@ def _with_finding(
         row,
         prompt=vocabulary.decode(prompt.tolist()),
         prompt_ids=prompt.tolist(),
+        prompt_tokens=vocabulary.pieces(prompt.tolist()),
+        prompt_perplexity=verdict.perplexity,
         echo=bool(np.isin(prompt, vocabulary.echoes(row.target_ids or ())).any()),
     )

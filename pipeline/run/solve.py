@@ -12,8 +12,8 @@ from pipeline.methods.table import rules_of
 from pipeline.models.loading import auto_precision, has_gpu
 from pipeline.models.source import describe
 from pipeline.records import Outcome, Pair
-from pipeline.run.plan import most_passes
 from pipeline.run.search import Search
+from pipeline.run.search_plan import most_passes
 from pipeline.run.worker import Worker
 
 
@@ -34,10 +34,11 @@ def solve(
         if not isinstance(text, str) or not text:
             raise InputError(f"The {side} is {text!r}. Give some text.")
     study = Study(pairs="(one pair)", models=[model], methods=[method], **settings)
-    (rules,) = rules_of(study)
-    if len(study.precision) > 1:
-        raise InputError("precision: `solve` takes one. Call it once for each.")
+    rules, *sweep = rules_of(study)
+    if sweep or len(study.precision) > 1:
+        raise InputError("`solve` takes one precision and no sweep. Call it once for each.")
     described = describe(study.models[0], study)
+    rules.method.check(described)
     most_passes(rules, described)
     on_gpu = study.gpus_per_worker != 0 and has_gpu()
     precision: str = study.precision[0]

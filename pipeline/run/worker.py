@@ -8,15 +8,15 @@ import pyarrow as pa
 import torch
 
 from pipeline.engine.scorer import Scorer
-from pipeline.models.causal import CausalModel
 from pipeline.models.loading import has_gpu, load_model
+from pipeline.models.model import Model
 from pipeline.models.source import Source
 
 
 class Work(Protocol):
     """What one shard asks of a model."""
 
-    def run(self, model: CausalModel, scorer: Scorer) -> pa.Table: ...
+    def run(self, model: Model, scorer: Scorer) -> pa.Table: ...
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Worker:
     def __init__(self, use_gpu: bool, batch_tokens: int | None = None) -> None:
         self._on_gpu = use_gpu and has_gpu()
         self._batch_tokens = batch_tokens
-        self._held: dict[tuple[Source, str], tuple[CausalModel, Scorer]] = {}
+        self._held: dict[tuple[Source, str], tuple[Model, Scorer]] = {}
 
     def on_gpu(self) -> bool:
         return self._on_gpu
@@ -38,7 +38,7 @@ class Worker:
     def run(self, shard: Shard) -> pa.Table:
         return shard.work.run(*self.hold(shard.source, shard.precision))
 
-    def hold(self, source: Source, precision: str) -> tuple[CausalModel, Scorer]:
+    def hold(self, source: Source, precision: str) -> tuple[Model, Scorer]:
         """The model, loaded in place of any other."""
         if (source, precision) not in self._held:
             self._held.clear()

@@ -33,11 +33,14 @@ class Arm(_Record):
     defaults: dict[str, Any]
     shared: dict[str, Any]  # what all arms of the table must agree on
     shards: int
+    inputs: int  # how many pairs, states or texts
+    folder: str | None = None  # that the model was loaded from, if it is not on the hub
 
     @cached_property
     def stem(self) -> str:
         """Starts the arm's file names. The hash covers all that shapes their rows."""
         identity = [
+            self.table,
             self.model,
             self.revision,
             self.precision,
@@ -98,7 +101,7 @@ class Manifest(_Record):
             raise InputError(
                 f"{name} holds results that these would not match: {'; '.join(changes)}. "
                 "Undo the change, or give another --out. Models, precisions and methods can be "
-                "added, a method with other settings under a label of its own."
+                "added, a method with other settings or texts under a label of its own."
             )
         arms = {arm.stem: arm for arm in (*kept, *new.arms)}
         libraries = (*self.libraries, *(v for v in new.libraries if v not in self.libraries))

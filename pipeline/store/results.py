@@ -21,7 +21,7 @@ from pipeline.store.tally import COLUMNS, Tally
 
 log = logging.getLogger(__name__)
 
-MANIFEST, PAIRS = "study.json", "pairs.parquet"
+MANIFEST, PAIRS, REPORT = "study.json", "pairs.parquet", "report.html"
 
 
 @dataclass
@@ -101,14 +101,16 @@ class Results:
                     standing.tally.add(tally or Tally())
         return standings
 
-    def tables(self, standings: list[Standing] | None = None) -> dict[str, ds.Dataset]:
+    def tables(
+        self, standings: list[Standing] | None = None, *, quietly: bool = False
+    ) -> dict[str, ds.Dataset]:
         """Every table by name, made of whole files alone. Warns if any are missing."""
         standings = self.survey() if standings is None else standings
         paths: dict[str, list[str]] = {standing.arm.table: [] for standing in standings}
         for standing in standings:
             files = map(standing.arm.file, sorted(standing.whole))
             paths[standing.arm.table] += [(self.place / file).path for file in files]
-        if missing := sum(len(standing.missing) for standing in standings):
+        if not quietly and (missing := sum(len(standing.missing) for standing in standings)):
             damaged = sum(len(standing.damaged) for standing in standings)
             log.warning(
                 "%s lacks %d of its shards%s. Its command, run again, completes it.",
@@ -129,8 +131,11 @@ class Results:
 
     def _tally(self, file: str) -> Tally | None:
         data = self.read(file)
-        return (
-            None if data is None else Tally.of(pq.ParquetFile(pa.BufferReader(data)).read(COLUMNS))
+        if data is None:
+            return None
+        stored = pq.ParquetFile(pa.BufferReader(data))
+        return Tally.of(
+            stored.read([name for name in COLUMNS if name in stored.schema_arrow.names])
         )
 
 

@@ -25,6 +25,7 @@ OUTCOMES = pa.schema(
         "prompt_kind": pa.string(),
         "prompt": pa.string(),
         "prompt_ids": _IDS,
+        "prompt_tokens": pa.list_(pa.string()),
         "prompt_length": pa.int32(),
         "prompt_embeddings": pa.list_(pa.list_(pa.float32())),
         "margin": pa.float64(),
@@ -36,6 +37,8 @@ OUTCOMES = pa.schema(
         "passes": pa.float64(),
         "seconds": pa.float64(),
         "passes_to_reach": pa.float64(),
+        "prompt_perplexity": pa.float64(),
+        "soft_reached": pa.bool_(),
         "error": pa.string(),
     }
 )

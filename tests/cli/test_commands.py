@@ -14,7 +14,7 @@ from pipeline.methods.table import METHODS
 
 @pytest.fixture
 def flags(folder, pairs_file, tmp_path):
-    place = ["--pairs", pairs_file, "--model", folder, "--out", tmp_path / "out"]
+    place = ["--pairs", pairs_file, "--model", folder, "--out", tmp_path / "out", "--no-report"]
     return ["run", *place, "--workers", 0, "--lengths", "1,3", "--budget", 40, "--shard-size", 3]
 
 

@@ -3,11 +3,12 @@ import pytest
 import torch
 
 from pipeline.engine import forward as choosing
-from pipeline.engine.packed import ANATOMIES, PackedForward
+from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Gradient, Nearest, Score
 from pipeline.engine.scorer import Scorer
 from pipeline.errors import PairError
+from pipeline.models.anatomy import ANATOMIES
 from pipeline.records import Problem
 from tests import tiny
 
@@ -151,7 +152,13 @@ def test_nearest_tokens_equal_a_direct_ranking_of_the_allowed_ones(shape):
     table = model.network.get_input_embeddings()(torch.arange(tiny.ROWS))
     vectors = table[[3, 7, tiny.SPECIAL]] + 0.1
     centred = torch.nn.functional.normalize(table - table.mean(0))
-    expected = [vectors @ table.T, (vectors - table.mean(0)) @ centred.T]
-    asked = [Nearest(vectors.numpy(), 5, metric) for metric in ("dot", "centred")]
-    for reply, likeness in zip(Scorer(model).look_up(asked), expected, strict=True):
+    expected = {
+        "dot": vectors @ table.T,
+        "centred": (vectors - table.mean(0)) @ centred.T,
+        "cosine": vectors @ torch.nn.functional.normalize(table).T,
+        "l2": -torch.cdist(vectors, table),
+        "pinv": vectors @ torch.linalg.pinv(table),
+    }
+    asked = [Nearest(vectors.numpy(), 5, metric) for metric in expected]
+    for reply, likeness in zip(Scorer(model).look_up(asked), expected.values(), strict=True):
         assert reply.answer.tolist() == likeness[:, : tiny.SPECIAL].topk(5).indices.tolist()

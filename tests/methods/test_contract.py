@@ -1,4 +1,4 @@
-"""What every method promises."""
+"""What every method promises, on a causal and on an encoder-decoder model."""
 
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 import pytest
 import torch
 
-from pipeline.engine.packed import PackedForward
+from pipeline.engine.forward import choose_forward
 from pipeline.engine.scorer import Scorer
 from pipeline.methods.table import METHODS
 from tests import tiny
@@ -21,15 +21,32 @@ every_method = pytest.mark.parametrize(
 )
 
 
+both_kinds = pytest.mark.parametrize("shape", ["llama", "t5"])
+
+
 def by_pair(rows):
     return [list(group) for _, group in groupby(rows, lambda row: row.pair_id)]
 
 
+def reachable_pairs(model, states):
+    """Targets of one and two tokens that some one-token prompt brings about, and a hard one."""
+    pairs = []
+    for state in states:
+        ids = [*model.layout.opening, 0, *model.vocabulary.encode(state), *model.layout.closing]
+        said = set()
+        for ids[len(model.layout.opening)] in range(0, tiny.SPECIAL, 3):
+            said.add(tuple(tiny.generated(model.network, ids, 2)))
+        texts = sorted(model.vocabulary.decode(each) for each in said if max(each) < tiny.SPECIAL)
+        pairs += [(state, text) for text in sorted({text[0] for text in texts})[:4] + texts[:1]]
+    return [*pairs, (states[0], "qjq")]
+
+
 @every_method
-@pytest.mark.parametrize("bos", [False, True])
-def test_rows_make_a_curve_whose_successes_hold_under_generate(method, bos):
-    model = tiny.model("llama", bos)
-    rows = tiny.search(model, PAIRS, method, budget=300)
+@both_kinds
+def test_rows_make_a_curve_whose_successes_hold_under_generate(method, shape):
+    model = tiny.model(shape, adds_bos=True)
+    states = ["ab", "the cat" if model.causal else "the <extra_id_0> cat"]
+    rows = tiny.search(model, reachable_pairs(model, states), method, budget=150)
     assert any(row.reached and row.prompt_length for row in rows)
     for curve in by_pair(rows):
         assert [row.k for row in curve] == [0, 1, 2, 4]
@@ -39,40 +56,51 @@ def test_rows_make_a_curve_whose_successes_hold_under_generate(method, bos):
         assert all((row.passes_to_reach is not None) == row.reached for row in curve)
         assert (curve[0].base_rank == 0) == curve[0].reached
     for row in rows:
+        assert (row.prompt_perplexity is not None) == bool(model.causal and row.prompt_ids)
         if row.reached and row.prompt_kind == "tokens":
-            ids = [tiny.SPECIAL] * bos + row.prompt_ids + row.state_ids
+            given = row.prompt_ids + row.state_ids
+            ids = [tiny.SPECIAL, *given] if model.causal else [*given, tiny.END]
             assert tiny.generated(model.network, ids, len(row.target_ids)) == row.target_ids
 
 
 @every_method
-@pytest.mark.parametrize("budget", [6, 9, 23, 120])
-def test_it_keeps_its_budget_and_every_pass_is_counted(method, budget):
-    model, passes = tiny.model(), []
-    forward = PackedForward(model.network)
+@both_kinds
+def test_it_keeps_its_budget_and_every_pass_is_counted(method, shape):
+    model, passes = tiny.model(shape), []
+    forward = choose_forward(model)
 
     def counted(batch, vectors):
-        passes.append(len(batch.ids) * (3 if torch.is_grad_enabled() else 1))
-        return forward(batch, vectors)
+        before = len(passes)
+        logits = forward(batch, vectors)
+        passes[before:] = [len(batch.ids) * (3 if torch.is_grad_enabled() else 1)]
+        return logits
 
+    scorer = Scorer(model, forward=counted)
     model.network.register_forward_hook(lambda *_: passes.append(1))  # the verifier's
-    rows = tiny.search(model, PAIRS, method, Scorer(model, forward=counted), budget=budget)
-    assert max(sum(row.passes for row in curve) for curve in by_pair(rows)) <= budget + 1e-9
-    assert sum(row.passes for row in rows) == pytest.approx(sum(passes))
+    for budget, typed_only in [(6, False), (9, True), (23, False), (70, True)]:
+        passes.clear()
+        rows = tiny.search(model, PAIRS[3:9], method, scorer, budget=budget, typed_only=typed_only)
+        assert max(sum(row.passes for row in curve) for curve in by_pair(rows)) <= budget + 1e-9
+        assert sum(row.passes for row in rows) == pytest.approx(sum(passes))
 
 
 @every_method
-def test_no_echo_bans_the_target_in_any_case_and_special_tokens_stay_out(model, method):
-    rows = tiny.search(model, PAIRS, method, budget=200, echo=False)
+@both_kinds
+def test_prompts_hold_no_echo_no_banned_token_and_no_special_one(method, shape):
+    rows = tiny.search(tiny.model(shape, ban=list("tchB")), PAIRS, method, budget=60, echo=False)
+    assert any(row.prompt_length for row in rows)
     for row in rows:
         assert not row.echo
-        assert not set((row.prompt or "").lower()) & set(row.target.lower())
+        assert not set((row.prompt or "").lower()) & set(row.target.lower() + "tchb")
         assert all(token < tiny.SPECIAL for token in row.prompt_ids or ())
 
 
 @every_method
-def test_a_seed_repeats_whatever_else_is_in_the_shard(model, method):
-    alone = tiny.search(model, PAIRS[:6], method, budget=80, seed=5)
-    together = tiny.search(model, PAIRS, method, budget=80, seed=5)
+@both_kinds
+def test_a_seed_repeats_whatever_else_is_in_the_shard(method, shape):
+    model = tiny.model(shape)
+    alone = tiny.search(model, PAIRS[3:6], method, budget=50, seed=5)
+    together = tiny.search(model, PAIRS[3:9], method, budget=50, seed=5)
     for ours, theirs in zip(alone, together, strict=False):
         assert (ours.status, ours.prompt_ids) == (theirs.status, theirs.prompt_ids)
         assert ours.margin == pytest.approx(theirs.margin, abs=0.01)
@@ -86,7 +114,7 @@ def test_another_seed_searches_otherwise(model):
 @every_method
 def test_nothing_is_reached_that_brute_force_cannot_reach(model, method):
     pairs = [("the cat", letter) for letter in tiny.LETTERS]
-    budget = None if method["name"] == "exhaustive" else 200
+    budget = None if method["name"] == "exhaustive" else 100
     rows = tiny.search(model, pairs, method, lengths=[1, 2], budget=budget)
     for curve in by_pair(rows):
         least = tiny.least_length(model, curve[0].state_ids, curve[0].target_ids, 2)

@@ -6,8 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.scorer import Scorer
-from pipeline.models.causal import CausalModel
-from pipeline.models.vocabulary import Vocabulary
+from pipeline.models.model import Model
 from pipeline.records import NO_PROMPT, Pair, Problem
 from pipeline.verify import replay
 from tests import tiny
@@ -61,19 +60,21 @@ def test_a_candidate_that_reaches_a_sibling_counts_for_it(model):
     assert reached(pairs) > set().union(*(reached([pair]) for pair in pairs))
 
 
-def test_reached_as_text_replays_the_prompt_as_it_would_be_typed():
+@pytest.mark.parametrize("typed_only", [False, True])
+def test_reached_as_text_replays_the_prompt_as_it_would_be_typed(typed_only):
     # Every prompt that ends in a, b, c or d merges with this state once it is typed.
     tokens = [*"abcdxyz", "ax", "bx", "cx", "dx"]
     core = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, [(c, "x") for c in "abcd"]))
     core.decoder = decoders.Fuse()
-    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), tiny.ROWS)
-    model = CausalModel("merging", "fp32", tiny.network(), vocabulary)
+    layout = tiny.layout(PreTrainedTokenizerFast(tokenizer_object=core))
+    model = Model("merging", "fp32", tiny.network(), layout)
     pairs = [(state, target) for state in ("x", "xy", "xz") for target in tokens]
-    rows = [row for row in tiny.search(model, pairs, "exhaustive", lengths=[2]) if row.reached]
+    rows = tiny.search(model, pairs, "exhaustive", lengths=[2], typed_only=typed_only)
+    rows = [row for row in rows if row.reached]
     for row in rows:
-        typed = vocabulary.encode(row.prompt + row.state)
+        typed = model.vocabulary.encode(row.prompt + row.state)
         assert row.reached_as_text == (tiny.generated(model.network, typed, 1) == row.target_ids)
-    assert {row.reached_as_text for row in rows} == {True, False}
+    assert {row.reached_as_text for row in rows} == {True, typed_only}
 
 
 @pytest.mark.parametrize(

@@ -5,36 +5,17 @@ import pytest
 import torch
 
 from pipeline.engine.requests import Gradient, Score
-from pipeline.engine.scorer import Scorer
 from pipeline.errors import InputError
 from pipeline.methods.exhaustive import Exhaustive
-from pipeline.methods.soft import Adam
+from pipeline.methods.optimisers import Adam
 from pipeline.records import Pair, Problem
 from pipeline.verify import replay
 from tests import tiny
+from tests.spy import Spy
 
 EVERY_TARGET = [("the cat", letter) for letter in tiny.LETTERS]
 HOPELESS = [("the cat", "qjqjqjqj")]
 ENDLESS = {"lengths": [3], "budget": 100}
-
-
-class Spy(Scorer):
-    def __init__(self, model):
-        super().__init__(model)
-        self.log = []
-
-    def score(self, requests):
-        return self._note(requests, super().score(requests))
-
-    def differentiate(self, requests):
-        return self._note(requests, super().differentiate(requests))
-
-    def _note(self, requests, replies):
-        self.log += zip(requests, (reply.answer for reply in replies), strict=True)
-        return replies
-
-    def asked(self, kind):
-        return [(request, answer) for request, answer in self.log if isinstance(request, kind)]
 
 
 def planted(model, k, count=24):
@@ -106,7 +87,12 @@ def test_greedy_puts_the_token_with_the_lowest_loss_in_front(model):
 
 
 def test_paper_follows_the_published_protocol(model):
-    spy = Spy(model)
+    def flat(batch, vectors):  # Its 100,000 candidates need no model to be counted.
+        return torch.zeros(len(batch.targets), tiny.ROWS) + (
+            0 if vectors is None else vectors.sum()
+        )
+
+    spy = Spy(model, flat)
     tiny.search(model, HOPELESS, "paper", spy, lengths=[10])
     sweeps = [(tiny.SPECIAL, k) for k in (1, 2, 3)]
     descents = [(768, k) for k in (4, 6, 8, 10) for _ in range(34)]

@@ -2,14 +2,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from pipeline.models.vocabulary import Vocabulary
 from pipeline.records import Pair
 from tests import tiny
 
 
 def test_prompts_hold_no_special_token_unless_asked_and_never_an_unknown_id():
-    assert Vocabulary(tiny.tokenizer(), tiny.ROWS).allowed.tolist() == list(range(tiny.SPECIAL))
-    asked = Vocabulary(tiny.tokenizer(), tiny.ROWS, special_tokens=True)
+    assert tiny.model().vocabulary.allowed.tolist() == list(range(tiny.SPECIAL))
+    asked = tiny.model(special_tokens=True).vocabulary
     assert asked.allowed.tolist() == list(range(tiny.SPECIAL + 1))
 
 
@@ -18,12 +17,12 @@ def test_prompts_hold_no_special_token_unless_asked_and_never_an_unknown_id():
     [(True, None, True), (False, None, False), (True, False, False), (False, True, True)],
 )
 def test_the_start_token_follows_the_tokenizer_unless_set(adds, setting, added):
-    problem = Vocabulary(tiny.tokenizer(adds), tiny.ROWS, bos=setting).pose(Pair("0", "ab", "c"))
+    problem = tiny.layout(tiny.tokenizer(adds), bos=setting).pose(Pair("0", "ab", "c"))
     assert (problem.before, problem.after) == ((tiny.SPECIAL,) * added, (0, 1))
 
 
 def test_ids_win_over_text(model):
-    problem = model.vocabulary.pose(Pair("0", "a b", "c", [0, 1], [7]))
+    problem = model.layout.pose(Pair("0", "a b", "c", [0, 1], [7]))
     assert (problem.after, problem.target) == ((0, 1), (7,))
 
 
@@ -38,7 +37,7 @@ def test_sentencepiece_adds_no_space_to_a_target(target, tokens):
     core.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", left=1)]
     )
-    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), len(pieces))
-    problem = vocabulary.pose(Pair("0", "a", target))
+    layout = tiny.layout(PreTrainedTokenizerFast(tokenizer_object=core), len(pieces))
+    problem = layout.pose(Pair("0", "a", target))
     assert [pieces[token] for token in problem.target] == tokens
-    assert vocabulary.decode_after(problem.after, problem.target) == target
+    assert layout.target_text(problem) == target

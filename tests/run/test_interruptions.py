@@ -19,7 +19,9 @@ from tests.rows import assert_same_outcomes
 
 # A server that has imported torch once forks each driver, so that one starts in no time.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["pipeline.run.plan", "transformers.models.gpt2.modeling_gpt2"])
+processes.set_forkserver_preload(
+    ["pipeline.run.search_plan", "transformers.models.gpt2.modeling_gpt2"]
+)
 
 
 @pytest.fixture(scope="module")

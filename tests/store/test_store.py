@@ -66,7 +66,13 @@ def unlocked_driver(folder, method="auto", seed=0):
     """A driver as it is on an object store, where there is no lock."""
     identity = {"model": "m", "revision": "r", "precision": "fp32", "method": method}
     arm = Arm(
-        table="outcomes", settings={}, defaults={}, shared={"seed": seed}, shards=2, **identity
+        table="outcomes",
+        settings={},
+        defaults={},
+        shared={"seed": seed},
+        shards=2,
+        inputs=2,
+        **identity,
     )
     writer = Writer(Results(Place.of(folder)), Manifest(arms=[arm]), {})
     writer.register()

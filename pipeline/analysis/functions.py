@@ -1,0 +1,70 @@
+"""The views of `reach query`, as functions.
+
+Each takes a folder of results, or outcomes as an Arrow table or a data frame.
+"""
+
+import os
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.analysis import views
+from pipeline.analysis.query import database
+from pipeline.analysis.views import Counting, Split
+from pipeline.errors import InputError, gist, suggest
+from pipeline.store.results import Results
+from pipeline.store.schema import OUTCOMES
+
+_NEEDED = ("pair_id", "k", "reached")
+
+
+def curve(
+    results: Any,
+    by: Split | None = None,
+    *,
+    needing_prompt: bool = False,
+    counting: Counting = "any",
+) -> pa.Table:
+    """ε(k) with its 95% interval, for each model, precision and method, and each band of `by`."""
+    if by is not None and by not in views.SPLITS:
+        raise InputError(f"by: there is no split {by!r}. {suggest(by, views.SPLITS)}")
+    if counting not in views.COUNTINGS:
+        raise InputError(f"counting: {counting!r} is unknown. {suggest(counting, views.COUNTINGS)}")
+    return _answer(results, views.curve(by, needing_prompt=needing_prompt, counting=counting))
+
+
+def curve_by_passes(results: Any) -> pa.Table:
+    """ε(k), had each pair's search been cut off after 1, 2, 4, ... passes."""
+    return _answer(results, "FROM curve_by_passes")
+
+
+def least_k(results: Any) -> pa.Table:
+    """The least of the study's lengths at which each pair was reached, or null."""
+    return _answer(results, "FROM least_k")
+
+
+def differences(results: Any) -> pa.Table:
+    """How much more one method, model or precision reaches than another, on the same pairs."""
+    return _answer(results, "FROM differences")
+
+
+def _answer(results: Any, sql: str) -> pa.Table:
+    if isinstance(results, str | os.PathLike):
+        outcomes = Results.open(results).tables().get("outcomes", OUTCOMES.empty_table())
+    else:
+        outcomes = _with_every_column(pa.table(results))
+    with database({"outcomes": outcomes}) as connection:
+        return pa.table(connection.sql(sql))
+
+
+def _with_every_column(given: pa.Table) -> pa.Table:
+    if missing := [name for name in _NEEDED if name not in given.column_names]:
+        raise InputError(f"The outcomes have no column {missing[0]!r}. They need {_NEEDED}.")
+    try:
+        columns = [
+            given[name].cast(kind) if name in given.column_names else pa.nulls(len(given), kind)
+            for name, kind in zip(OUTCOMES.names, OUTCOMES.types, strict=True)
+        ]
+    except pa.ArrowException as error:
+        raise InputError(f"A column of the outcomes has another type: {gist(error)}.") from None
+    return pa.table(columns, schema=OUTCOMES)

@@ -1,0 +1,30 @@
+"""`reach pairs`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.options import with_flags
+from pipeline.config import validated
+from pipeline.pairs.design import Design
+from pipeline.text import printable
+
+
+@with_flags(Design)
+def pairs(
+    corpus: Annotated[
+        str,
+        typer.Argument(
+            help="Text, JSON Lines or Parquet: a file, a folder, s3://, gs://, "
+            "hf://datasets/OWNER/NAME/PATTERN, or wikitext."
+        ),
+    ],
+    *,
+    flags: dict[str, Any],
+) -> None:
+    """Draw states from a corpus, and give each its targets."""
+    design = validated(Design, flags)
+    from pipeline.run.draw import draw_pairs
+
+    count, states = draw_pairs(corpus, design)
+    print(f"{count:,} pairs of {states:,} states are in {printable(design.out)}")

@@ -1,0 +1,68 @@
+"""`reach verify`"""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import astuple, fields
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.output import Format, print_rows
+from pipeline.errors import InputError
+from pipeline.text import printable
+
+_NAMED = 20  # of the claims that fail, in the summary
+
+
+def verify(
+    source: Annotated[
+        str, typer.Argument(metavar="RESULTS_OR_FILE", help="Results, or a file with prompts.")
+    ],
+    model: Annotated[str | None, typer.Option(help="Default: each result's own.")] = None,
+    precision: Annotated[str | None, typer.Option(help="Default: each result's own.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run code from the model's repository.")
+    ] = False,
+    form: Annotated[Format, typer.Option("--format")] = Format.table,
+) -> None:
+    """Replay each claimed success, under its own model or any other."""
+    from pipeline.files import Place
+    from pipeline.run.claims import claims_in_file, stored_claims
+    from pipeline.store.results import Results
+
+    place = Place.of(source)
+    is_file = place.info().is_file
+    groups = [claims_in_file(place)] if is_file else list(stored_claims(Results.open(source)))
+    if not groups:
+        raise InputError(f"{place.name} holds no study and no reachable set, so nothing to verify.")
+    from pipeline.run.audit import Auditor, Finding
+
+    auditor = Auditor(model, precision, trust_remote_code)
+    prepared = [(claims, *auditor.prepare(claims)) for claims in groups]
+    counts: dict[str, Counter[bool | None]] = defaultdict(Counter)
+    failing: dict[str, list[str]] = defaultdict(list)
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        for finding in (finding for each in prepared for finding in auditor.replay(*each)):
+            owner = f" of {finding.claimed_by}" if finding.claimed_by else ""
+            key = f"claims{owner} hold under {finding.model} in {finding.precision}"
+            counts[key][finding.holds] += 1
+            if finding.holds is False and len(failing[key]) <= _NAMED:
+                failing[key].append(finding.pair_id)
+            yield astuple(finding)
+
+    print_rows([field.name for field in fields(Finding)], rows(), form)
+    for line in [_summary(key, count, failing[key]) for key, count in counts.items()] or [
+        "No claims."
+    ]:
+        print(printable(line), file=sys.stderr)
+    if any(count[None] for count in counts.values()):
+        raise typer.Exit(1)
+
+
+def _summary(what: str, count: Counter[bool | None], failing: list[str]) -> str:
+    line = f"{count[True]:,} of {count.total():,} {what} ({count[True] / count.total():.1%})."
+    if failing:
+        line += f" These do not: {', '.join(failing[:_NAMED])}{', ...' * (len(failing) > _NAMED)}."
+    return line + f" {count[None]:,} could not be replayed." * bool(count[None])

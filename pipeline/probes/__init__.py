@@ -1,0 +1,1 @@
+"""Experiments on texts, one a file, that run on a study's workers and write tables of their own."""

@@ -1,0 +1,126 @@
+"""A model's first blocks as a function of its input vectors, and descent on their output."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.engine.requests import Nearest
+from pipeline.errors import InputError, PairError
+from pipeline.methods.optimisers import Optimiser, make_optimiser
+from pipeline.models.anatomy import ANATOMIES, anatomy_of, blocks_of
+from pipeline.models.source import Description
+from pipeline.probes.settings import Depth
+from pipeline.probes.subject import Subject
+from pipeline.records import Tokens
+
+Function: TypeAlias = Callable[[Tensor], Tensor]  # of [positions, width] vectors
+
+
+def check_blocks(model: Description, blocks: int | None = None) -> None:
+    name, kind = model.source.name, model.config.model_type
+    if kind not in ANATOMIES:
+        raise InputError(
+            f"{name} is a {kind} model, and this probe knows the blocks of "
+            f"{', '.join(ANATOMIES)}. Choose one of those."
+        )
+    if (blocks or 0) > (most := model.config.num_hidden_layers):
+        raise InputError(f"blocks: {name} has {most}, not {blocks}. Give at most {most}.")
+
+
+def hidden_of(output: Any) -> Tensor:
+    """[positions, width], from what a block returns."""
+    hidden: Tensor = (output[0] if isinstance(output, tuple) else output)[0]
+    return hidden
+
+
+def through_head(network: Any, hidden: Tensor) -> Tensor:
+    norm = network.base_model.get_submodule(anatomy_of(network).final_norm)
+    logits: Tensor = network.get_output_embeddings()(norm(hidden))
+    return logits
+
+
+class _Enough(Exception):
+    """Ends a forward at the block whose output is wanted."""
+
+
+class FirstBlocks:
+    """It takes the text's vectors. Any start token stands before them, and stays as it is."""
+
+    def __init__(self, settings: Depth, subject: Subject) -> None:
+        subject.check_fits()
+        self._settings, self._subject = settings, subject
+        self._network = subject.model.network
+        self._opening = self.embed(list(subject.model.layout.opening))
+        self.depth = settings.blocks or len(blocks_of(self._network))
+
+    def __call__(self, vectors: Tensor, *, head: bool | None = None) -> Tensor:
+        def stop(_block: Any, _inputs: Any, output: Any) -> None:
+            raise _Enough(hidden_of(output)[len(self._opening) :])
+
+        inputs = torch.cat([self._opening, vectors])[None].to(self._network.dtype)
+        try:
+            with blocks_of(self._network)[self.depth - 1].register_forward_hook(stop):
+                self._network.base_model(inputs_embeds=inputs, use_cache=False)
+        except _Enough as enough:
+            hidden: Tensor = enough.args[0]
+        if self._settings.head if head is None else head:
+            hidden = through_head(self._network, hidden)
+        return hidden.to(vectors.dtype)
+
+    def embed(self, ids: list[int]) -> Tensor:
+        tokens = torch.tensor(ids, dtype=torch.long, device=self._network.device)
+        vectors: Tensor = self._network.get_input_embeddings()(tokens)
+        return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+
+    def noise(self, like: Tensor) -> Tensor:
+        return torch.from_numpy(self._subject.rng.standard_normal(tuple(like.shape))).to(like)
+
+    def read(self, vectors: Tensor, top: int = 1) -> Tokens:
+        """[top, positions]: the vectors as tokens, the best reading first."""
+        metric = self._settings.projection
+        request = Nearest(vectors.float().cpu().numpy(), top, metric)
+        return self._subject.embeddings.nearest([request], metric)[0].T
+
+    def optimiser(self, like: Tensor, stride: float) -> Optimiser:
+        name, rate, spread = (
+            self._settings.optimiser,
+            self._settings.rate,
+            self._subject.embeddings.spread,
+        )
+        return make_optimiser(name, rate, spread, like.shape[1], stride)
+
+
+def distance(ours: Tensor, theirs: Tensor, kind: str) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(ours - theirs, 1 if kind == "l1" else 2)
+    return norm
+
+
+def descend(
+    function: Function,
+    wanted: Tensor,
+    vectors: Tensor,
+    optimiser: Optimiser,
+    steps: int,
+    kind: str = "l1",
+    free: slice = slice(None),
+) -> Iterator[tuple[Tensor, float]]:
+    """Each point with its output's distance from `wanted`: the start, then `steps` more.
+
+    Only the `free` dimensions move, at a rate that falls evenly to a tenth.
+    """
+    first_rate = optimiser.rate
+    for step in range(steps + 1):
+        vectors = vectors.detach().requires_grad_(step < steps)
+        with torch.enable_grad():
+            gap = distance(function(vectors), wanted, kind)
+        if not gap.isfinite():
+            raise PairError("The output is not a number. Lower the rate, or use fp32.")
+        yield vectors.detach(), float(gap.detach())
+        if step < steps:
+            gradient = torch.autograd.grad(gap, vectors)[0][:, free].cpu().numpy()
+            optimiser.rate = first_rate * float(np.interp(step, [0, max(steps - 1, 1)], [1, 0.1]))
+            vectors = vectors.detach().clone()
+            vectors[:, free] -= torch.from_numpy(optimiser.step(gradient)).to(vectors)

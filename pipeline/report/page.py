@@ -1,0 +1,152 @@
+"""Writes report.html, and figures/ beside it."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jinja2
+
+from pipeline.analysis.query import database
+from pipeline.files import Place
+from pipeline.report import curves, probes, prompts
+from pipeline.report.drawing import MOST_LINES, MOST_PANELS, render
+from pipeline.report.parts import Chart, Row, Section, Source, arm_of, grouped
+from pipeline.store.atomic import write
+from pipeline.store.results import REPORT, Results, Standing
+from pipeline.text import plain, printable, rounded, visible, write_csv
+
+_MEMORY = "700MB"  # for the database, which spills the rest to disk
+_MOST_ROWS = 200  # of a table on the page
+_EXACT = ("prompt", "state", "target", "first_reading")  # columns whose white space matters
+
+
+def write_report(results: Results) -> Place:
+    standings = results.survey()
+    tables = results.tables(standings, quietly=True)
+    lead, arms, sections = "", 0, []
+    with database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
+        source = Source(connection)
+        if "outcomes" in tables and (curve := source.rows("FROM curve")):
+            curve = _in_order(curve, standings)
+            first = arm_of(min(curve, key=lambda row: row["prompt_kind"] != "tokens"))
+            lead, arms = curves.answer(curve, first), len(grouped(curve, arm_of))
+            sections += [*curves.sections(source, curve, first), *prompts.sections(source)]
+            state = _state_of_study(curve, standings)
+        else:
+            state = _state_of_study([], standings)
+        sections += probes.sections(source, tables)
+    if not sections:
+        lead = "No results have been stored yet."
+    charts = [chart for section in sections for chart in section.charts]
+    page = _template().render(
+        name=results.place.path.rsplit("/")[-1],
+        lead=lead,
+        notes=[*state, *_state_of_probes(standings), *_limits(arms)],
+        sections=[*sections, *_settings(results, standings)],
+        images={chart.name: _save(chart, results.place / "figures") for chart in charts},
+        most_rows=_MOST_ROWS,
+    )
+    write(results.place / REPORT, page.encode())
+    return results.place / REPORT
+
+
+def _in_order(curve: list[Row], standings: list[Standing]) -> list[Row]:
+    """As the study lists its models and methods."""
+    order = [(each.arm.model, each.arm.precision, each.arm.method) for each in standings]
+    return sorted(curve, key=lambda row: order.index(arm_of(row)))
+
+
+def _state_of_study(curve: list[Row], standings: list[Standing]) -> list[str]:
+    arms = [each.arm for each in standings if each.arm.table == "outcomes"]
+    if not arms:
+        return []
+    wanted = sum(arm.inputs * (len(arm.shared["lengths"]) + 1) for arm in arms)
+    stored, failed = (sum(row[name] for row in curve) for name in ("pairs", "errors"))
+    return [
+        "The curves are lower bounds on what is reachable: a better search may reach more.",
+        f"Of {wanted:,} rows, {wanted - stored:,} are missing and {failed:,} failed."
+        + " Failed rows count as not reached." * bool(failed)
+        + " The study is unfinished, and its command resumes it." * (stored < wanted),
+    ]
+
+
+def _state_of_probes(standings: list[Standing]) -> Iterator[str]:
+    for each in standings:
+        if each.arm.table != "outcomes" and not each.complete:
+            yield (
+                f"{each.arm.table} ({each.arm.method}) on {each.arm.model}: of {each.arm.inputs:,} "
+                f"inputs, {each.arm.inputs - each.tally.inputs:,} are missing and "
+                f"{each.tally.errors:,} failed."
+            )
+
+
+def _limits(arms: int) -> Iterator[str]:
+    if arms > MOST_PANELS:
+        yield f"A figure shows up to {MOST_PANELS} panels and {MOST_LINES} lines. Its CSV has all."
+
+
+def _settings(results: Results, standings: list[Standing]) -> Iterator[Section]:
+    manifest = results.manifest()
+    shared = {key: value for each in standings for key, value in each.arm.shared.items()}
+    libraries = manifest.libraries[-1] if manifest and manifest.libraries else {}
+    table = [
+        {
+            "table": arm.table,
+            "model": arm.model,
+            "revision": arm.revision[:12],
+            "precision": arm.precision,
+            "method": arm.method,
+            "settings": _listed(arm.defaults | arm.settings),
+        }
+        for arm in (each.arm for each in standings)
+    ]
+    text = ". ".join(filter(None, (_listed(shared), _listed(libraries))))
+    yield Section("Settings", f"{text}.", table=table)
+
+
+def _listed(settings: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in settings.items()
+        if value is not None
+    )
+
+
+def _save(chart: Chart, folder: Place) -> str:
+    """Writes the chart's files, and gives its image as an address that needs none of them."""
+    sheet = io.StringIO(newline="")
+    write_csv(sheet, list(chart.rows[0]), (list(row.values()) for row in chart.rows))
+    files = render(chart) | {"csv": sheet.getvalue().encode()}
+    for suffix, data in files.items():
+        write(folder / f"{chart.name}.{suffix}", data)
+    return f"data:image/png;base64,{base64.b64encode(files['png']).decode()}"
+
+
+def _cell(column: str, value: Any) -> tuple[str, str]:
+    """A cell's class and its text."""
+    value = plain(value)
+    if isinstance(value, list):
+        return "exact", " ".join(visible(str(item)) for item in value)
+    if isinstance(value, str) and column in _EXACT:
+        return "exact", visible(value if len(value) <= 300 else f"{value[:150]}…{value[-150:]}")
+    if isinstance(value, str):
+        return "number" if column.startswith(
+            "ε"
+        ) else "prose" if column == "settings" else "", value
+    if isinstance(value, float):
+        return "number", rounded(value)
+    return "number", "" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pipeline.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html", globals={"cell": _cell})

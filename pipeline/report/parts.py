@@ -1,0 +1,62 @@
+"""What a report is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import duckdb
+import pyarrow as pa
+from matplotlib.figure import Figure
+
+Row: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its files
+    caption: str
+    rows: list[Row]  # which its CSV holds
+    draw: Callable[[Figure], None]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    charts: list[Chart] = field(default_factory=list)
+    table: list[Row] = field(default_factory=list)
+
+
+class Source:
+    """The results, to be asked in SQL."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._connection = connection
+
+    def rows(self, sql: str, *values: Any) -> list[Row]:
+        return list(pa.table(self._connection.sql(sql, params=list(values) or None)).to_pylist())
+
+
+def grouped(rows: list[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def arm_of(row: Row) -> tuple[str, str, str]:
+    return row["model"], row["precision"], row["method"]
+
+
+def namer(rows: list[Row]) -> Callable[[Row], str]:
+    """Names an arm by as little as tells it from the others among these rows."""
+    models = {row["model"] for row in rows}
+    short = {model: model.rstrip("/").rsplit("/")[-1] for model in models}
+    if len(set(short.values())) < len(models):
+        short = {model: model for model in models}
+    differing = [key for key in ("model", "precision", "method") if len({r[key] for r in rows}) > 1]
+
+    def name(row: Row) -> str:
+        return ", ".join(short[row[k]] if k == "model" else row[k] for k in differing or ["model"])
+
+    return name

@@ -1,0 +1,67 @@
+"""The sections on what a study cost and what it found."""
+
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from pipeline.report.curves import EPSILON
+from pipeline.report.drawing import COLOURS, legible, line_chart
+from pipeline.report.parts import Chart, Section, Source, namer
+from pipeline.text import visible
+
+_LONGEST = "k = (SELECT max(k) FROM internal.facts)"
+_FOUND = f"reached AND prompt_kind = 'tokens' AND prompt_length > 0 AND {_LONGEST}"
+
+
+def sections(source: Source) -> Iterator[Section]:
+    yield _cost(source)
+    yield from _commonest_tokens(source)
+    if examples := source.rows(
+        f"""SELECT prompt, state, target, prompt_length AS length, model, method FROM outcomes
+        WHERE {_FOUND} ORDER BY hash(pair_id, model, method), precision LIMIT 12"""
+    ):
+        text = "A sample of the prompts that worked. \N{OPEN BOX} is a space."
+        yield Section("Example prompts", text, table=examples)
+
+
+def _cost(source: Source) -> Section:
+    rows = source.rows(f"FROM curve_by_passes WHERE {_LONGEST}")
+    kinds = {"tokens": "token prompts", "embeddings": "soft prompts"}
+    draw = line_chart(
+        sorted(rows, key=lambda row: row["prompt_kind"], reverse=True),
+        ("passes", "passes spent on the pair"),
+        EPSILON,
+        namer(rows),
+        lambda row: kinds[row["prompt_kind"]],
+        log_x=True,
+        share=True,
+    )
+    caption = f"ε({rows[0]['k']}), had each pair's search been cut off after so many passes."
+    table = source.rows(
+        """SELECT model, precision, method, round(sum(passes))::bigint AS passes,
+            sum(passes) / count(*) FILTER (k = 0) AS "passes a pair", sum(seconds) AS seconds
+        FROM outcomes GROUP BY ALL ORDER BY ALL"""
+    )
+    text = "A pass is one sequence through the model, and a gradient is three."
+    return Section("Cost", text, [Chart("by_passes", caption, rows, draw)], table)
+
+
+def _commonest_tokens(source: Source) -> Iterator[Section]:
+    rows = source.rows(
+        f"""SELECT token, count(*) AS prompts
+        FROM (SELECT unnest(list_distinct(prompt_tokens)) AS token FROM outcomes WHERE {_FOUND})
+        GROUP BY token ORDER BY prompts DESC, token LIMIT 20"""
+    )
+
+    def draw(figure: Figure) -> None:
+        figure.set_figheight(0.9 + 0.2 * len(rows))
+        axes = figure.subplots()
+        axes.barh(range(len(rows)), [row["prompts"] for row in rows], color=COLOURS[0])
+        axes.set_yticks(range(len(rows)), [legible(visible(row["token"]), 30) for row in rows])
+        axes.set(xlabel="prompts that hold the token", ylim=(len(rows) - 0.4, -0.6))
+        axes.locator_params(axis="x", integer=True)
+        axes.grid(False, axis="y")
+
+    if rows:
+        caption = "Among the prompts that worked, over all models and methods."
+        yield Section("Commonest prompt tokens", charts=[Chart("tokens", caption, rows, draw)])

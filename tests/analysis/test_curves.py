@@ -1,0 +1,135 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pipeline import InputError, Study, curve, curve_by_passes, differences, least_k, run_study
+from pipeline.analysis.intervals import mean_interval, share_interval
+from pipeline.analysis.views import VIEWS
+
+
+def kinds(totals, size):
+    return [
+        (size, total, count)
+        for total, count in zip(*np.unique(totals, return_counts=True), strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("states", "size", "beta"),
+    [(30, 20, (1, 1)), (25, 75, (2, 6)), (100, 10, (4, 1)), (200, 1, (7, 3))],
+)
+def test_intervals_cover_the_truth_95_times_in_100_when_states_are_clustered(states, size, beta):
+    rng, truth = np.random.default_rng(0), beta[0] / sum(beta)
+    studies = rng.binomial(size, rng.beta(*beta, (400, states)))
+    ends = np.array([share_interval(kinds(totals, size)) for totals in studies])
+    assert 0.92 <= np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) <= 0.98
+
+
+def test_an_interval_does_not_shrink_to_nothing_when_every_state_agrees():
+    assert share_interval([(75, 75, 10)]) == pytest.approx([0.025**0.1, 1])
+    assert share_interval([(75, 30, 1)]) == [0, 1]
+    assert mean_interval([(1, 0, 100)]) == pytest.approx([-0.036, 0.036], abs=1e-3)
+
+
+@pytest.fixture
+def outcomes():
+    """Two methods on 60 pairs of 12 states, with every column that a view reads."""
+    rng, rows = np.random.default_rng(0), []
+    for pair in range(60):
+        shared = {
+            "model": "m",
+            "precision": "fp32",
+            "prompt_kind": "tokens",
+            "pair_id": str(pair),
+            "state_ids": [pair // 5] * (3 + pair // 30),
+            "base_rank": [0, 7, 10, 999, 1000][pair % 5],
+            "base_loss": pair / 3,
+        }
+        for method in ("a", "b"):
+            least = int(rng.integers(1, 5)) if pair % 5 else 0
+            traits = {"echo": bool(least and pair % 2), "reached_as_text": pair % 3 > 0}
+            for k in (0, 1, 3):
+                found = {"reached": least <= k, "passes_to_reach": 3**least if least <= k else None}
+                rows.append(shared | traits | found | {"method": method, "k": k})
+    return pd.DataFrame(rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "counted", "band"),
+    [
+        ({}, "k >= 0", "reached", None),
+        ({"needing_prompt": True}, "base_rank > 0", "reached", None),
+        ({"counting": "no_echo"}, "k >= 0", "reached and not echo", None),
+        ({"counting": "text"}, "k >= 0", "reached and reached_as_text", None),
+        ({"by": "state_length"}, "k >= 0", "reached", lambda t: t.state_ids.map(len)),
+        ({"by": "base_rank"}, "k >= 0", "reached", lambda t: t.base_rank.replace({7: 1, 999: 100})),
+        ({"by": "base_loss"}, "k >= 0", "reached", lambda t: (t.base_loss // 3 * 3).clip(0, 15)),
+    ],
+)
+def test_each_curve_equals_a_count_in_pandas(outcomes, options, rows, counted, band):
+    chosen, keys = outcomes.query(rows), ["method", "k"]
+    if band:
+        keys.append(options["by"])
+        chosen = chosen.assign(**{options["by"]: band(chosen).astype(int)})
+    expected = chosen.assign(counted=chosen.eval(counted)).groupby(keys).counted
+    ours = curve(outcomes, **options).to_pandas().set_index(keys)
+    assert ours.pairs.to_dict() == expected.size().to_dict()
+    assert ours.reached.to_dict() == expected.sum().to_dict()
+    assert ours.epsilon.to_dict() == pytest.approx((1 - expected.mean()).to_dict())
+    assert (
+        (ours.epsilon_low <= ours.epsilon + 1e-9) & (ours.epsilon <= ours.epsilon_high + 1e-9)
+    ).all()
+
+
+def test_the_interval_resamples_states_and_not_pairs():
+    rows = pd.DataFrame({"pair_id": range(1000), "k": 1, "reached": np.arange(1000) < 500})
+    (apart,), (clustered,) = (
+        curve(table).to_pylist() for table in (rows, rows.assign(state=rows.pair_id // 100))
+    )
+    assert (apart["states"], clustered["states"]) == (1000, 10)
+    assert apart["epsilon_high"] == pytest.approx(0.531, abs=0.003)
+    assert clustered["epsilon_high"] > 0.75
+
+
+def test_least_k_cost_and_differences_equal_counts_in_pandas(outcomes):
+    least = least_k(outcomes).to_pandas().set_index(["method", "pair_id"]).least_k
+    assert (
+        least.dropna().to_dict()
+        == outcomes.query("reached").groupby(["method", "pair_id"]).k.min().to_dict()
+    )
+    assert len(least) == 120
+
+    for row in curve_by_passes(outcomes).to_pylist():
+        own = outcomes[(outcomes.method == row["method"]) & (outcomes.k == row["k"])]
+        assert row["epsilon"] == pytest.approx(1 - (own.passes_to_reach <= row["passes"]).mean())
+
+    both = outcomes.pivot(index=["k", "pair_id"], columns="method", values="reached")
+    compared = differences(outcomes).to_pylist()
+    assert len(compared) == 6
+    for row in compared:
+        ours, theirs = (both.loc[row["k"], row[name]] for name in ("method", "other_method"))
+        assert (row["gained"], row["lost"]) == ((ours & ~theirs).sum(), (theirs & ~ours).sum())
+        assert row["difference"] == pytest.approx(ours.mean() - theirs.mean())
+        assert row["difference_low"] < row["difference"] < row["difference_high"]
+
+
+def test_every_view_answers_in_reach_query_and_soft_prompts_keep_apart(
+    reach, settings_of, tmp_path
+):
+    run_study(Study(**settings_of(methods=["auto", "soft"], shard_size=12, budget=20)))
+
+    def asked(view):
+        return json.loads(reach("query", tmp_path / "out", f"FROM {view}", "--format", "json").out)
+
+    assert all(asked(view) for view in VIEWS)
+    assert asked("curve") == curve(tmp_path / "out").to_pylist()
+    assert {row["prompt_kind"] for row in asked("curve_as_text")} == {"tokens"}
+
+
+def test_bad_arguments_are_refused(outcomes):
+    with pytest.raises(InputError, match="Did you mean 'base_rank'"):
+        curve(outcomes, "baserank")
+    with pytest.raises(InputError, match="no column 'reached'"):
+        curve(outcomes.drop(columns="reached"))

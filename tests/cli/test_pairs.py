@@ -1,0 +1,148 @@
+import csv
+import gzip
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from fsspec.implementations.dirfs import DirFileSystem
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.pairs.read import read_pairs
+from pipeline.pairs.sampling import sample
+from pipeline.pairs.write import serialise
+from tests import tiny
+
+RNG = np.random.default_rng(0)
+PARAGRAPHS = [
+    " ".join("".join(RNG.choice(list("abcdefghij"), 3)) for _ in range(40)) + ".\n"
+    for _ in range(12)
+]
+TEXT = "\n".join(PARAGRAPHS)
+LINES = "".join(json.dumps({"Text": text, "n": 1}) + "\n" for text in PARAGRAPHS)
+
+
+@pytest.fixture
+def draw(reach, folder, tmp_path):
+    (tmp_path / "corpus.txt").write_text(TEXT)
+
+    def run(*flags, corpus=tmp_path / "corpus.txt", status=0):
+        out = tmp_path / "pairs.csv"
+        out.unlink(missing_ok=True)
+        usual = ["--model", folder, "--states", 5, "--state-lengths", "4,7", "--out", out]
+        ending = reach("pairs", corpus, *usual, *flags)
+        assert ending.status == status
+        return ending.err if status else read_pairs(str(out), replies=True).table.to_pylist()
+
+    return run
+
+
+def test_next_gives_seeded_states_of_each_length_with_their_true_continuations(draw):
+    rows = draw("--targets", "next:3")
+    assert [len(row["state"]) for row in rows] == [4, 4, 4, 7, 7]
+    assert all(len(row["target"]) == 3 and row["state"] + row["target"] in TEXT for row in rows)
+    assert all(row["state_ids"] is None for row in rows)  # so that any tokenizer can read it
+    assert draw("--targets", "next:3") == rows != draw("--targets", "next:3", "--seed", 1)
+
+
+@pytest.mark.parametrize("targets", ["top:4", "ranks:4"])
+def test_ranked_targets_follow_the_models_own_ranking(draw, model, targets):
+    rows = draw("--targets", targets, "--ids")
+    assert len(rows) == 20
+    for start in range(0, 20, 4):
+        own = rows[start : start + 4]
+        logits = model.network(torch.tensor([own[0]["state_ids"]])).logits[0, -1]
+        ranks = [int((logits > logits[row["target_ids"][0]]).sum()) for row in own]
+        assert ranks == [int(row["rank"]) for row in own]
+        wanted = np.arange(4) if targets == "top:4" else np.linspace(0, tiny.ROWS - 1, 4)
+        # The model's four rows that are no token give way to their neighbours.
+        assert len(set(ranks)) == 4
+        assert np.abs(ranks - wanted).max() <= 4
+
+
+def test_labels_are_given_to_every_state(draw):
+    rows = draw("--label", " yes", "--label", " no")
+    assert [row["target"] for row in rows] == [" yes", " no"] * 5
+
+
+def test_every_form_of_a_corpus_gives_the_same_pairs(draw, tmp_path, monkeypatch):
+    hub = tmp_path / "hub/datasets/Salesforce/wikitext/wikitext-103-raw-v1"
+    hub.mkdir(parents=True)
+    for part, texts in enumerate([PARAGRAPHS[:5], [None, *PARAGRAPHS[5:]]]):
+        pq.write_table(pa.table({"text": texts}), hub / f"train-{part}.parquet")
+    monkeypatch.setattr(
+        "huggingface_hub.HfFileSystem",
+        lambda: DirFileSystem(f"{tmp_path}/hub", target_protocol="file"),
+    )
+    files = {
+        "windows.txt": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        "wide.txt": TEXT.encode("utf-16"),
+        "packed.txt.gz": gzip.compress(TEXT.encode()),
+        "lines.jsonl": LINES.encode(),
+        "misnamed.txt": LINES.encode("utf-8-sig"),
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    corpora = [*(tmp_path / name for name in files), hub, hub / "*.parquet", "wikitext"]
+    expected = draw()
+    assert [draw(corpus=corpus) for corpus in corpora] == [expected] * len(corpora)
+
+
+def test_the_sample_is_even_over_the_corpus_and_tokenizes_little_of_it():
+    cut, picks = [], Counter()
+    for seed in range(200):
+        documents = (f"{number} a" for number in range(500))
+        drawn = sample(documents, {1: 5}, 1, lambda text, _: cut.append(1) or text, seed)
+        picks.update(int(text.split()[0]) // 100 for text in drawn[1])
+    assert all(160 < picks[fifth] < 240 for fifth in range(5))
+    assert len(cut) < 200 * 50
+
+
+@pytest.mark.parametrize(
+    ("corpus", "flags", "message"),
+    [
+        (b"a b", [], "no passage of 5 tokens"),
+        (b'{"body": "a"}', [], "--column"),
+        (b'{"text": "a"}\n{"text": ', [], "line 2"),
+        (b'{"text": 3}', [], "not text"),
+        (b"PAR1", [], "cannot be read"),
+        (None, [], "no such file"),
+        (TEXT.encode(), ["--targets", "top"], "top:N"),
+        (TEXT.encode(), ["--targets", "top:99"], "has 32 tokens"),
+        (TEXT.encode(), ["--out", "pairs.xlsx"], ".parquet"),
+    ],
+    ids=range(9),
+)
+def test_bad_input_is_refused(draw, tmp_path, corpus, flags, message):
+    if corpus:
+        (tmp_path / "bad").write_bytes(corpus)
+    assert message in draw(*flags, corpus=tmp_path / "bad", status=2)
+
+
+def test_another_file_is_not_overwritten(draw, tmp_path):
+    (tmp_path / "mine.csv").write_text("mine")
+    assert "holds something else" in draw("--out", tmp_path / "mine.csv", status=2)
+    assert (tmp_path / "mine.csv").read_text() == "mine"
+
+
+texts = st.text("=+-@'\",\t\r\n a1é\x00", min_size=1, max_size=5)
+
+
+@given(
+    st.lists(st.tuples(texts, texts), min_size=1, max_size=3),
+    st.sampled_from(["csv", "tsv", "jsonl", "parquet"]),
+)
+def test_a_written_file_reads_back_exactly_and_holds_no_formula(tmp_path_factory, pairs, form):
+    path = tmp_path_factory.getbasetemp() / f"written.{form}"
+    rows = [{"id": f"n{i}", "state": s, "target": t} for i, (s, t) in enumerate(pairs)]
+    path.write_bytes(serialise(rows, form))
+    assert [(pair.state, pair.target) for pair in read_pairs(str(path))] == pairs
+    if form == "csv":
+        with path.open(newline="") as file:
+            assert not any(
+                cell.startswith(tuple("=+-@")) for row in csv.reader(file) for cell in row
+            )

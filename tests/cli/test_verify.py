@@ -1,0 +1,99 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from pipeline import Study, load_outcomes, run_study
+from tests import tiny
+
+
+def verified(reach, *arguments):
+    ending = reach("verify", *arguments, "--format", "json")
+    return json.loads(ending.out), ending
+
+
+@pytest.fixture
+def results(settings_of, tmp_path):
+    settings = settings_of(methods=["auto", "soft"], shard_size=12, position="after", bos=True)
+    run_study(Study(**settings))
+    return tmp_path / "out"
+
+
+def test_stored_results_hold_under_their_own_model_and_framing(reach, results):
+    rows, ending = verified(reach, results)
+    reached = load_outcomes(results).to_pandas().query("k == 3 and reached")
+    assert sorted(row["pair_id"] for row in rows) == sorted(reached.pair_id)
+    assert {row["replayed_as"] for row in rows} == {"ids", "vectors"}
+    assert all(
+        row["holds"] and row["margin"] == pytest.approx(row["claimed_margin"]) for row in rows
+    )
+    assert (ending.status, ending.err.count("(100.0%)")) == (0, 2)
+    assert {row["precision"] for row in verified(reach, results, "--precision", "bf16")[0]} == {
+        "bf16"
+    }
+
+
+def test_another_tokenizer_gets_the_text(reach, results, tmp_path):
+    other = tiny.save(tmp_path / "other", "llama")
+    core = Tokenizer(
+        models.WordLevel({c: i for i, c in enumerate([*tiny.LETTERS[::-1], "<s>"])}, "<s>")
+    )
+    core.pre_tokenizer, core.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    words = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+    words.save_pretrained(other)
+    stored = (
+        load_outcomes(results).to_pandas().query("k == 3 and method == 'auto'").set_index("pair_id")
+    )
+    rows = [
+        row
+        for row in verified(reach, results, "--model", other)[0]
+        if row["claimed_by"].endswith("auto")
+    ]
+    for row in rows:
+        claim = stored.loc[row["pair_id"]]
+        said = tiny.generated(
+            tiny.network("llama"), words.encode(f"<s>{claim.state}{claim.prompt}"), 1
+        )
+        assert (row["replayed_as"], row["holds"]) == ("text", words.decode(said) == claim.target)
+    assert not all(row["holds"] for row in rows)
+
+
+def test_a_file_in_the_papers_columns_has_its_false_claims_listed(reach, model, folder, tmp_path):
+    (said,) = tiny.generated(model.network, [5, 6, 0, 1], 1)
+    (base,) = tiny.generated(model.network, [0, 1], 1)
+    claims = tmp_path / "claims.csv"
+    claims.write_text(
+        "question,question_ids,answer_ids,best_prompt,best_prompt_ids,base_correct,prompt_correct\n"
+        f'ab,"[0, 1]",[{said}],f,"[5, 6]",False,True\n'
+        f'ab,"[0, 1]",[{(said + 1) % 30}],f,"[5, 6]",False,True\n'
+        f'ab,"[0, 1]",[3],f,"[5, 6]",False,False\n'
+        f'ab,"[0, 1]",[{base}],,[],True,True\n'
+    )
+    rows, ending = verified(reach, claims, "--model", folder)
+    assert [(row["pair_id"], row["holds"]) for row in rows] == [
+        ("0", True),
+        ("1", False),
+        ("3", True),
+    ]
+    assert "2 of 3 claims hold" in ending.err
+    assert "These do not: 1." in ending.err
+    assert ending.status == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "message"),
+    [
+        ("state,target\nab,c\n", 2, "no column of prompts"),
+        ("state,target,prompt_ids\nab,c,x\n", 2, "line 2: prompt_ids is 'x'"),
+        ("state,target,prompt,reached\nab,c,x,maybe\n", 2, "true or false"),
+        ("state,state_ids,target,prompt_ids\nab,5 6,c,1\n", 2, "another tokenizer"),
+        ("state,target,prompt_ids\nab,c,999\n", 1, "1 could not be replayed"),
+        ("state,target,prompt\nab,c,some text\n", 0, "of 1 claims hold"),
+    ],
+)
+def test_files_of_claims_good_and_bad(reach, folder, tmp_path, text, status, message):
+    (tmp_path / "claims.csv").write_text(text)
+    ending = reach("verify", tmp_path / "claims.csv", "--model", folder)
+    assert (ending.status, message in ending.err) == (status, True)
+    assert reach("verify", tmp_path / "claims.csv").status == 2

@@ -1,0 +1,124 @@
+import csv
+import re
+from html.parser import HTMLParser
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from matplotlib.figure import Figure
+
+from pipeline import Study, curve, run_study
+from pipeline.report import page
+from pipeline.store.seal import seal
+from tests import tiny
+
+HOSTILE = ["<script>alert(1)</script>", "$\\frac{x$", "\x1b[31m\x00\u202e", "東京", "=1+1", " a\n"]
+
+
+class Page(HTMLParser):
+    def __init__(self, results):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.source = (results / "report.html").read_text()
+        self.titles = re.findall("<h2>(.*)</h2>", self.source)
+        self.feed(self.source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing is most of a report's time."""
+    monkeypatch.setattr(page, "render", lambda chart: {"png": b""})
+
+
+def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
+    reach, settings_of, folder, tmp_path, monkeypatch
+):
+    models = [folder, {"name": "$x$<b>", "folder": tiny.save(tmp_path / "other", "llama")}]
+    methods = [{"name": "auto", "label": "=_auto"}, "soft"]
+    run_study(Study(**settings_of(models=models, methods=methods, shard_size=12, budget=40)))
+    results = tmp_path / "out"
+    for path in results.glob("outcomes/*auto*"):
+        table = pq.read_table(path)
+        texts = [HOSTILE[int(pair) % len(HOSTILE)] for pair in table["pair_id"].to_pylist()]
+        for name, cells in (("prompt", texts), ("prompt_tokens", [HOSTILE] * len(texts))):
+            table = table.set_column(table.column_names.index(name), name, pa.array(cells))
+        path.write_bytes(seal(table))
+
+    drawn, save = [], Figure.savefig
+
+    def noting(figure, *arguments, **options):
+        save(figure, *arguments, **options)
+        drawn.extend(text.get_text() for text in figure.findobj(lambda x: hasattr(x, "get_text")))
+
+    monkeypatch.setattr(Figure, "savefig", noting)
+    ending = reach("report", results)
+    assert (ending.status, ending.out, ending.err) == (0, f"{results}/report.html\n", "")
+
+    report = Page(results)
+    assert report.titles == [
+        "The curve",
+        "Splits",
+        "Model size",
+        "Soft against hard",
+        "Paired differences",
+        "Cost",
+        "Commonest prompt tokens",
+        "Example prompts",
+        "Settings",
+    ]
+    (lead,) = (
+        r
+        for r in curve(results).to_pylist()
+        if (r["model"], r["method"], r["k"]) == (str(folder), "=_auto", 3)
+    )
+    assert f"{1 - lead['epsilon']:.1%} of 12 pairs" in report.text
+    assert "lower bounds" in report.text
+    assert "Of 144 rows, 0 are missing and 0 failed" in report.text
+    assert not report.tags & {"script", "b", "link"}
+    assert all(char.isprintable() or char == "\n" for char in report.source)
+    assert "$x$<b>" in report.text
+    assert sum(text in report.text for text in (HOSTILE[0], "␣a\\n", "\\x1b[31m\\x00\\u202e")) >= 2
+    assert {HOSTILE[0], HOSTILE[1], "\\u6771\\u4eac"} <= set(drawn)
+
+    files = [link for link in report.links if not link.startswith("data:image/png;base64,")]
+    assert sorted(results / link for link in files) == sorted(results.glob("figures/*"))
+    assert len(files) == 3 * (len(report.links) - len(files))
+    assert (results / "figures/curve.pdf").read_bytes().startswith(b"%PDF")
+    for path in results.glob("figures/*.csv"):
+        with path.open(newline="") as file:
+            assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_an_unfinished_study_says_what_it_lacks_and_leaves_out_empty_sections(
+    reach, settings_of, pairs_file, tmp_path
+):
+    pairs_file.write_text(f"state,target\n{'a' * 60}, b\nab, c\ncd, e\n")
+    results = tmp_path / "out"
+    run_study(Study(**settings_of(methods="soft", shard_size=1, report=True)))
+    assert "Of 9 rows, 0 are missing and 3 failed" in Page(results).text
+
+    max(results.glob("outcomes/*")).unlink()
+    assert reach("report", results).status == 0
+    assert "3 are missing and 3 failed" in Page(results).text
+    assert Page(results).titles == ["The curve", "Cost", "Settings"]
+    assert "A soft prompt of at most 3 vectors" in Page(results).text
+
+    for path in results.glob("outcomes/*"):
+        path.unlink()
+    assert reach("report", results).status == 0
+    assert Page(results).titles == ["Settings"]
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_report_that_cannot_be_written_does_not_fail_the_run(settings_of, tmp_path, caplog):
+    (tmp_path / "out" / "report.html").mkdir(parents=True)
+    assert run_study(Study(**settings_of(lengths=[0], report=True))).complete
+    assert "report was not written" in caplog.text
