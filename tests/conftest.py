@@ -19,6 +19,13 @@ torch.set_num_threads(1)  # Threads only slow a tiny model down.
 PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for target in "aeB"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("ray"):  # One cluster at a time is all that a laptop can bear.
+            item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

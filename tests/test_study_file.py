@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +66,12 @@ def test_one_method_runs_under_several_labels():
     usual, strict = rules_of(Study(pairs="a", models="b", methods=methods))
     assert (usual.label, usual.echo, usual.budget) == ("auto", True, 2000)
     assert (strict.label, strict.echo, strict.budget) == ("no echo", False, 50)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(bundled_study().parent.glob("*.yaml")), ids=lambda p: p.stem
+)
+def test_each_study_in_jobs_is_valid_and_has_its_pairs_or_says_how_to_draw_them(path):
+    study = load_study(path)
+    assert rules_of(study)
+    assert Path(study.pairs).exists() or f"--out {study.pairs}" in path.read_text()

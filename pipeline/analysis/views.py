@@ -27,15 +27,21 @@ COUNTINGS: dict[str, str] = {
 }
 
 # Narrow, so that millions of rows can be held and grouped.
-_FACTS = """
-    SELECT hash(model, precision, method) AS arm, hash(pair_id) AS pair, k, reached,
-        coalesce(status = 'error', false) AS failed, echo, reached_as_text, base_rank,
-        base_loss::float AS base_loss, passes_to_reach::float AS passes_to_reach,
-        len(state_ids)::int AS state_length,
-        CASE WHEN state_ids IS NULL THEN hash(coalesce(state, pair_id)) ELSE hash(state_ids) END
-            AS state
-    FROM outcomes"""
-_ARMS = f"SELECT DISTINCT hash(model, precision, method) AS arm, {ARM} FROM outcomes"
+_FACTS = """hash(model, precision, method) AS arm, hash(pair_id) AS pair, k, reached,
+    coalesce(status = 'error', false) AS failed, echo, reached_as_text, base_rank,
+    base_loss::float AS base_loss, passes_to_reach::float AS passes_to_reach, passes, seconds,
+    len(state_ids)::int AS state_length,
+    CASE WHEN state_ids IS NULL THEN hash(coalesce(state, pair_id)) ELSE hash(state_ids) END
+        AS state"""
+_VIEWED = f"""
+    CREATE VIEW internal.facts AS SELECT {_FACTS} FROM outcomes;
+    CREATE VIEW internal.arms AS
+        SELECT DISTINCT hash(model, precision, method) AS arm, {ARM} FROM outcomes"""
+# The arms' names ride on few rows, which spares a second reading of every file.
+_HELD = f"""
+    CREATE TABLE internal.facts AS
+        SELECT {_FACTS}, CASE WHEN k = 0 THEN struct_pack({ARM}) END AS names FROM outcomes;
+    CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.facts WHERE k = 0"""
 
 
 def curve(by: str | None = None, *, needing_prompt: bool = False, counting: str = "any") -> str:
@@ -110,9 +116,9 @@ VIEWS = {
     "curve_by_size": "FROM curve ORDER BY precision, method, k, parameters, model",
     "curve_by_passes": f"""
         WITH steps AS (
-            SELECT arm, k, count(*) AS pairs, sum(reached::int) AS reached,
-                (2 ** ceil(log2(greatest(passes_to_reach, 1))))::bigint AS passes
-            FROM internal.facts GROUP BY ALL
+            SELECT arm, k, (2 ** ceil(log2(greatest(passes_to_reach, 1))))::bigint AS passes,
+                count(*) AS pairs, sum(reached::int) AS reached
+            FROM internal.facts GROUP BY 1, 2, 3
         ), running AS (
             SELECT arm, k, passes, (sum(pairs) OVER (PARTITION BY arm, k))::bigint AS pairs,
                 (sum(reached) OVER (PARTITION BY arm, k ORDER BY passes))::bigint AS reached
@@ -136,7 +142,6 @@ def add_views(connection: duckdb.DuckDBPyConnection, *, held: bool = False) -> N
     for interval in (share_interval, mean_interval):
         connection.create_function(interval.__name__, interval, [kinds], ends)
     connection.execute("CREATE SCHEMA internal")
-    for name, sql in {"facts": _FACTS, "arms": _ARMS}.items():
-        connection.execute(f"CREATE {'TABLE' if held else 'VIEW'} internal.{name} AS {sql}")
+    connection.execute(_HELD if held else _VIEWED)
     for name, sql in VIEWS.items():
         connection.execute(f"CREATE VIEW {name} AS {sql}")

@@ -25,17 +25,16 @@ _EXACT = ("prompt", "state", "target", "first_reading")  # columns whose white s
 def write_report(results: Results) -> Place:
     standings = results.survey()
     tables = results.tables(standings, quietly=True)
-    lead, arms, sections = "", 0, []
+    lead = ""
+    sections: list[Section] = []
     with database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
         source = Source(connection)
-        if "outcomes" in tables and (curve := source.rows("FROM curve")):
-            curve = _in_order(curve, standings)
+        curve = _in_order(source.rows("FROM curve"), standings) if "outcomes" in tables else []
+        if curve:
             first = arm_of(min(curve, key=lambda row: row["prompt_kind"] != "tokens"))
-            lead, arms = curves.answer(curve, first), len(grouped(curve, arm_of))
-            sections += [*curves.sections(source, curve, first), *prompts.sections(source)]
-            state = _state_of_study(curve, standings)
-        else:
-            state = _state_of_study([], standings)
+            lead = curves.answer(curve, first)
+            sections += curves.sections(source, curve, first)
+            sections += prompts.sections(source, max(row["k"] for row in curve))
         sections += probes.sections(source, tables)
     if not sections:
         lead = "No results have been stored yet."
@@ -43,7 +42,7 @@ def write_report(results: Results) -> Place:
     page = _template().render(
         name=results.place.path.rsplit("/")[-1],
         lead=lead,
-        notes=[*state, *_state_of_probes(standings), *_limits(arms)],
+        notes=[*_state_of_study(curve, standings), *_state_of_probes(standings), *_limits(curve)],
         sections=[*sections, *_settings(results, standings)],
         images={chart.name: _save(chart, results.place / "figures") for chart in charts},
         most_rows=_MOST_ROWS,
@@ -82,8 +81,8 @@ def _state_of_probes(standings: list[Standing]) -> Iterator[str]:
             )
 
 
-def _limits(arms: int) -> Iterator[str]:
-    if arms > MOST_PANELS:
+def _limits(curve: list[Row]) -> Iterator[str]:
+    if len(grouped(curve, arm_of)) > MOST_PANELS:
         yield f"A figure shows up to {MOST_PANELS} panels and {MOST_LINES} lines. Its CSV has all."
 
 

@@ -9,23 +9,25 @@ from pipeline.report.drawing import COLOURS, legible, line_chart
 from pipeline.report.parts import Chart, Section, Source, namer
 from pipeline.text import visible
 
-_LONGEST = "k = (SELECT max(k) FROM internal.facts)"
-_FOUND = f"reached AND prompt_kind = 'tokens' AND prompt_length > 0 AND {_LONGEST}"
+_FOUND = "reached AND prompt_kind = 'tokens' AND prompt_length > 0 AND k = $1"
 
 
-def sections(source: Source) -> Iterator[Section]:
-    yield _cost(source)
-    yield from _commonest_tokens(source)
+def sections(source: Source, longest: int) -> Iterator[Section]:
+    """The rows of the `longest` length hold every pair's shortest prompt."""
+    yield _cost(source, longest)
+    yield from _commonest_tokens(source, longest)
     if examples := source.rows(
-        f"""SELECT prompt, state, target, prompt_length AS length, model, method FROM outcomes
-        WHERE {_FOUND} ORDER BY hash(pair_id, model, method), precision LIMIT 12"""
+        f"""SELECT prompt, state, target, prompt_length AS length, model, method
+        FROM (FROM outcomes WHERE {_FOUND} LIMIT 5000)
+        ORDER BY hash(pair_id, model, method), precision LIMIT 12""",
+        longest,
     ):
         text = "A sample of the prompts that worked. \N{OPEN BOX} is a space."
         yield Section("Example prompts", text, table=examples)
 
 
-def _cost(source: Source) -> Section:
-    rows = source.rows(f"FROM curve_by_passes WHERE {_LONGEST}")
+def _cost(source: Source, longest: int) -> Section:
+    rows = source.rows("FROM curve_by_passes WHERE k = $1", longest)
     kinds = {"tokens": "token prompts", "embeddings": "soft prompts"}
     draw = line_chart(
         sorted(rows, key=lambda row: row["prompt_kind"], reverse=True),
@@ -36,21 +38,22 @@ def _cost(source: Source) -> Section:
         log_x=True,
         share=True,
     )
-    caption = f"ε({rows[0]['k']}), had each pair's search been cut off after so many passes."
+    caption = f"ε({longest}), had each pair's search been cut off after so many passes."
     table = source.rows(
         """SELECT model, precision, method, round(sum(passes))::bigint AS passes,
             sum(passes) / count(*) FILTER (k = 0) AS "passes a pair", sum(seconds) AS seconds
-        FROM outcomes GROUP BY ALL ORDER BY ALL"""
+        FROM internal.facts JOIN internal.arms USING (arm) GROUP BY ALL ORDER BY ALL"""
     )
     text = "A pass is one sequence through the model, and a gradient is three."
     return Section("Cost", text, [Chart("by_passes", caption, rows, draw)], table)
 
 
-def _commonest_tokens(source: Source) -> Iterator[Section]:
+def _commonest_tokens(source: Source, longest: int) -> Iterator[Section]:
     rows = source.rows(
         f"""SELECT token, count(*) AS prompts
         FROM (SELECT unnest(list_distinct(prompt_tokens)) AS token FROM outcomes WHERE {_FOUND})
-        GROUP BY token ORDER BY prompts DESC, token LIMIT 20"""
+        GROUP BY token ORDER BY prompts DESC, token LIMIT 20""",
+        longest,
     )
 
     def draw(figure: Figure) -> None:

@@ -81,6 +81,12 @@ def test_bad_input_is_refused_before_any_model_loads(reach, flags, monkeypatch, 
     assert message in ending.err
 
 
+def test_a_method_may_have_settings_on_the_command_line(reach, flags):
+    ending = reach(*flags, "--method", "{name: soft, steps: [1, 2]}", "--method", "random")
+    assert all(label in ending.out for label in ("soft steps=1", "soft steps=2", "random"))
+    assert "not valid YAML" in reach(*flags, "--method", "{name: soft").err
+
+
 def test_pairs_without_a_model_are_refused(reach, pairs_file):
     ending = reach("run", "--pairs", pairs_file)
     assert (ending.status, "--model" in ending.err) == (2, True)

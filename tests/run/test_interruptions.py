@@ -63,7 +63,15 @@ def start(root, folder, tmp_path, settings_of):
     )
 
     def start():
-        arguments = ["run", "--pairs", place.name, "--model", str(folder), *flags.split()]
+        arguments = [
+            "run",
+            "--pairs",
+            place.name,
+            "--model",
+            str(folder),
+            *flags.split(),
+            "--no-report",
+        ]
         driver = processes.Process(target=drive, args=(arguments, dict(os.environ)))
         driver.start()
         return driver

@@ -142,6 +142,7 @@ def test_the_bare_job_runs_the_bundled_study(head):
     rows = load_outcomes(folder / "results" / "sample").to_pandas()
     curves = rows.groupby(["model", "method", "k"]).reached.mean().unstack()
     assert len(curves) == 4
+    assert (folder / "results" / "sample" / "report.html").exists()
     assert (curves[0] < 0.3).all()
     assert (curves[8] > 0.9).all()
 
@@ -149,6 +150,8 @@ def test_the_bare_job_runs_the_bundled_study(head):
 def test_a_job_with_a_working_folder_and_flags_keeps_its_results(head, folder, pairs_file):
     submit, _, home = head
     flags = ["--pairs", pairs_file, "--model", folder, "--budget", 30, "--out", "relative"]
-    output = submit("--working-dir", ".", "--", "python", "jobs/reachability.py", *flags)
+    output = submit(
+        "--working-dir", ".", "--", "python", "jobs/reachability.py", *flags, "--no-report"
+    )
     assert "Ray will delete this job's folder" in output
     assert len(load_outcomes(home / "llm-reachability" / "relative")) == 12 * 8

@@ -37,9 +37,12 @@ def test_version_1_results_open_whole(reach):
     assert len(stored) == 45
     assert opened.sort_by(order).to_pylist() == stored.sort_by(order).to_pylist()
     assert set(opened["status"].to_pylist()) == {"reached", "not_found", "unreachable", "error"}
-    assert "6 of 6 shards" in reach("status", VERSION_1 / "results").out
+    assert "8 of 8 shards" in reach("status", VERSION_1 / "results").out
     joined = "SELECT count(note) FROM outcomes JOIN pairs USING (pair_id)"
     assert reach("query", VERSION_1 / "results", joined).out.split()[-1] == "45"
+    for table in ("explore", "encode"):
+        count = reach("query", VERSION_1 / "results", f"SELECT count(*) FROM {table}").out
+        assert int(count.split()[-1]) == len(pq.read_table(VERSION_1 / "results" / table)) > 0
 
 
 def test_version_1_results_resume(reach, tmp_path):
@@ -47,7 +50,7 @@ def test_version_1_results_resume(reach, tmp_path):
     lost, *kept = sorted(copy.glob("results/outcomes/*exhaustive*"))
     lost.unlink()
     before = shard_files(copy / "results")
-    reach("run", copy / "study.yaml", "--out", copy / "results")
+    reach("run", copy / "study.yaml", "--out", copy / "results", "--no-report")
     assert shard_files(copy / "results").keys() - before.keys() == {lost}
     assert all(path.read_bytes() == before[path] for path in kept)
     assert_same_outcomes(copy / "results", VERSION_1 / "results")
