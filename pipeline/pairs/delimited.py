@@ -15,6 +15,7 @@ from pipeline.pairs.sheet import Sheet, check_size
 log = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # In a file of one column, a comma is text whether or not it is quoted.
 _LINES_ABOVE_HEADER = 50
 
 
@@ -59,7 +60,7 @@ def _find_header(text: str, name: str, header: Header) -> tuple[int, str]:
         readings, key=lambda each: (len(header.missing(each[2])), len(each[2]) < 2, each[0])
     )
     header.check(names, f"{name}, line {number + 1}")
-    return number, delimiter
+    return number, delimiter if len(names) > 1 else _NO_DELIMITER
 
 
 def _read(text: str, name: str, above: int, delimiter: str, quoting: Any) -> Sheet:

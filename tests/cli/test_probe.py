@@ -121,6 +121,7 @@ def test_bad_input_is_refused_before_any_model_loads(
     [
         ("t.txt", "a, b\r\n\r\n c\r\na, b".encode("utf-16")),
         ("t.csv", b'\xef\xbb\xbfText\n"a, b"\n c\n'),
+        ("t.csv", b"text\na, b\n c\n"),
         ("t.csv", b"state;target\na, b;x\n c;y\na, b;z\n"),
         ("t.jsonl", b'{"text": "a, b"}\n{"text": " c"}\n'),
     ],
