@@ -1,21 +1,38 @@
 """Sets a finished gpt2 study beside the published table that it was run on, and checks it."""
 
+from typing import Annotated
+
 import numpy as np
+import pyarrow as pa
 import torch
 import typer
 from transformers import AutoModelForCausalLM
 
-from pipeline import load_outcomes
+from pipeline import curve, load_outcomes
+from pipeline.config import USUAL_LENGTHS
 from pipeline.pairs.read import read_pairs
 
 
-def main(table: str, results: str) -> None:
+def main(table: str, results: Annotated[str | None, typer.Argument()] = None) -> None:
     published = {row["pair_id"]: row for row in read_pairs(table).table.to_pylist()}
+    theirs = [
+        {
+            "pair_id": name,
+            "k": k,
+            "reached": row["prompt_correct"] == "True" and int(row["prompt_length"]) <= k,
+        }
+        for name, row in published.items()
+        for k in (0, *USUAL_LENGTHS)
+    ]
+    for name, outcomes in (("the paper", pa.Table.from_pylist(theirs)), ("ours", results)):
+        if outcomes is not None:
+            print(
+                f"{name}, by k:", {row["k"]: row["reached"] for row in curve(outcomes).to_pylist()}
+            )
+    if results is None:
+        return
+
     rows = load_outcomes(results).to_pylist()
-    lengths = [int(r["prompt_length"]) for r in published.values() if r["prompt_correct"] == "True"]
-    for k in sorted({row["k"] for row in rows}):
-        ours = sum(row["reached"] for row in rows if row["k"] == k)
-        print(f"k = {k}: {ours} reached; the paper {sum(length <= k for length in lengths)}")
     print(f"{sum(row['passes'] for row in rows) / len(published):.1f} passes a pair")
 
     gaps = [abs(row["base_loss"] - float(published[row["pair_id"]]["base_loss"])) for row in rows]

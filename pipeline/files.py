@@ -63,6 +63,12 @@ class Place:
     def info(self) -> fs.FileInfo:
         return self.system.get_file_info(self.path)
 
+    def is_folder(self) -> bool:
+        try:
+            return bool(self.info().type == fs.FileType.Directory)
+        except OSError as error:
+            raise InputError(f"{self.name} cannot be read: {gist(error)}.") from None
+
     def read(self) -> bytes:
         with self.system.open_input_stream(self.path, compression=None) as stream:
             return bytes(stream.read())

@@ -53,7 +53,9 @@ def curve(by: str | None = None, *, needing_prompt: bool = False, counting: str 
             "(arm, pair) IN (SELECT arm, pair FROM internal.facts WHERE k = 0 AND NOT reached)"
         )
     if counting != "any":
-        conditions.append("arm IN (SELECT arm FROM internal.arms WHERE prompt_kind = 'tokens')")
+        conditions.append(
+            "arm NOT IN (SELECT arm FROM internal.arms WHERE prompt_kind = 'embeddings')"
+        )
     return f"""
         WITH chosen AS (
             SELECT arm, {band} k, state, failed,
@@ -72,8 +74,9 @@ def differences(which: str = "true") -> str:
     return f"""
         WITH compared AS (
             SELECT a.arm, b.arm AS other FROM internal.arms a, internal.arms b
-            WHERE (a.model <> b.model)::int + (a.precision <> b.precision)::int
-                + (a.method <> b.method)::int = 1 AND {which}
+            WHERE (a.model IS DISTINCT FROM b.model)::int
+                + (a.precision IS DISTINCT FROM b.precision)::int
+                + (a.method IS DISTINCT FROM b.method)::int = 1 AND {which}
         ), chosen AS (
             SELECT a.arm, other, a.k, a.state, a.reached AND NOT b.reached AS gained,
                 a.reached::int - b.reached::int AS value

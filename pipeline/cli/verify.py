@@ -32,8 +32,10 @@ def verify(
     from pipeline.store.results import Results
 
     place = Place.of(source)
-    is_file = place.info().is_file
-    groups = [claims_in_file(place)] if is_file else list(stored_claims(Results.open(source)))
+    if place.is_folder():
+        groups = list(stored_claims(Results.open(source)))
+    else:
+        groups = [claims_in_file(place)]
     if not groups:
         raise InputError(f"{place.name} holds no study and no reachable set, so nothing to verify.")
     from pipeline.run.audit import Auditor, Finding

@@ -130,6 +130,8 @@ def _differences(
     if rows := source.rows(views.differences(which), *first):
         name = namer(curve)
         baseline = name(grouped(curve, arm_of)[first][0])
-        draw = line_chart(rows, _K, ("difference", "difference in the share reached"), name)
+        draw = line_chart(
+            rows, _K, ("difference", "difference in the share reached"), name, level=0
+        )
         caption = f"Each against {baseline}, on the same pairs. Above 0 it reaches more."
         yield Section("Paired differences", charts=[Chart("differences", caption, rows, draw)])

@@ -21,7 +21,7 @@ WIDTH = 6.4  # inches
 # Okabe and Ito's, which readers with any colour vision can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^v"
-_MOST_BANDS = 6
+_MOST_BANDS = 3  # More would blur into one, and are drawn as bars.
 _STYLE: Any = {
     "text.parse_math": False,  # or $x$ in a label would be typeset
     "font.size": 10,
@@ -71,8 +71,9 @@ def line_chart(
     log_y: bool = False,
     share: bool = False,
     steps: bool = False,
+    level: float | None = None,  # of a line to read the others against
 ) -> Callable[[Figure], None]:
-    """Columns that are named as `y` with _low and _high give each line a band."""
+    """Columns that are named as `y` with _low and _high give each line its intervals."""
 
     def draw(figure: Figure) -> None:
         panels = list(grouped(rows, panel).items())[:MOST_PANELS]
@@ -86,9 +87,14 @@ def line_chart(
                 xs, (colour, marker) = _column(points, x[0]), looks[name]
                 look: Any = {"drawstyle": "steps-post"} if steps else {"marker": marker}
                 (handles[name],) = axes.plot(xs, _column(points, y[0]), color=colour, **look)
-                if f"{y[0]}_low" in points[0] and len(lines) <= _MOST_BANDS:
+                if f"{y[0]}_low" in points[0]:
                     low, high = (_column(points, f"{y[0]}_{end}") for end in ("low", "high"))
-                    axes.fill_between(xs, low, high, color=colour, alpha=0.12, linewidth=0)
+                    if len(lines) <= _MOST_BANDS and len(points) > 1:
+                        axes.fill_between(xs, low, high, color=colour, alpha=0.12, linewidth=0)
+                    else:
+                        axes.vlines(xs, low, high, color=colour, alpha=0.3, linewidth=1.5)
+            if level is not None:
+                axes.axhline(level, color="grey", linewidth=0.8)
             axes.set(title=legible(title, 70 if len(panels) == 1 else 38), xlabel=x[1])
             axes.set_ylabel(y[1] if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
             _scale(axes, log_x, log_y, whole=all(isinstance(row[x[0]], int) for row in part))

@@ -28,8 +28,10 @@ def write_report(results: Results) -> Place:
     lead = ""
     sections: list[Section] = []
     with database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
-        source = Source(connection)
-        curve = _in_order(source.rows("FROM curve"), standings) if "outcomes" in tables else []
+        source = Source(
+            connection, [(s.arm.model, s.arm.precision, s.arm.method) for s in standings]
+        )
+        curve = source.rows("FROM curve") if "outcomes" in tables else []
         if curve:
             first = arm_of(min(curve, key=lambda row: row["prompt_kind"] != "tokens"))
             lead = curves.answer(curve, first)
@@ -49,12 +51,6 @@ def write_report(results: Results) -> Place:
     )
     write(results.place / REPORT, page.encode())
     return results.place / REPORT
-
-
-def _in_order(curve: list[Row], standings: list[Standing]) -> list[Row]:
-    """As the study lists its models and methods."""
-    order = [(each.arm.model, each.arm.precision, each.arm.method) for each in standings]
-    return sorted(curve, key=lambda row: order.index(arm_of(row)))
 
 
 def _state_of_study(curve: list[Row], standings: list[Standing]) -> list[str]:
@@ -94,7 +90,7 @@ def _settings(results: Results, standings: list[Standing]) -> Iterator[Section]:
         {
             "table": arm.table,
             "model": arm.model,
-            "revision": arm.revision[:12],
+            "revision": arm.revision.removeprefix("sha256:")[:10],
             "precision": arm.precision,
             "method": arm.method,
             "settings": _listed(arm.defaults | arm.settings),

@@ -30,11 +30,18 @@ class Section:
 class Source:
     """The results, to be asked in SQL."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self._connection = connection
+    def __init__(
+        self, connection: duckdb.DuckDBPyConnection, arms: list[tuple[str, str, str]]
+    ) -> None:
+        self._connection, self._arms = connection, arms
 
     def rows(self, sql: str, *values: Any) -> list[Row]:
-        return list(pa.table(self._connection.sql(sql, params=list(values) or None)).to_pylist())
+        """Arms come in the study's order, so that each keeps its colour from figure to figure."""
+        table = pa.table(self._connection.sql(sql, params=list(values) or None))
+        rows: list[Row] = table.to_pylist()
+        if {"model", "precision", "method"} <= set(table.column_names):
+            rows.sort(key=lambda row: self._arms.index(arm_of(row)))
+        return rows
 
 
 def grouped(rows: list[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:

@@ -86,7 +86,7 @@ def _invert(source: Source, _: list[Row]) -> Iterator[Chart]:
         FROM (SELECT *, unnest(path) AS point FROM invert) GROUP BY ALL ORDER BY ALL"""
     )
     y = "distance", "distance, over the shifted input's"
-    draw = line_chart(rows, ("step", "step"), y, namer(rows), log_y=True, steps=True)
+    draw = line_chart(rows, ("step", "step"), y, namer(rows), log_y=True, steps=True, level=1)
     caption = "Below 1, the output is nearer than that of the true input with a little noise."
     yield Chart("invert", caption, rows, draw)
 
@@ -96,8 +96,10 @@ def _walk(source: Source, _: list[Row]) -> Iterator[Chart]:
         f"""SELECT {_ARM}, kind, step, avg(ratio) AS ratio FROM walk
         WHERE ratio > 0 GROUP BY ALL ORDER BY ALL"""
     )
-    y = "ratio", "input over output distance"
-    draw = line_chart(rows, ("step", "step"), y, namer(rows), lambda row: row["kind"], log_y=True)
+    y = "ratio", "distance, input / output"
+    draw = line_chart(
+        rows, ("step", "step"), y, namer(rows), lambda row: row["kind"], log_y=True, level=1
+    )
     if rows:
         yield Chart("walk", "Above 1, the input has moved further than the output.", rows, draw)
 
@@ -120,7 +122,7 @@ def _lens(source: Source, _: list[Row]) -> Iterator[Chart]:
         f"""SELECT {_ARM}, prompted, context, avg(divergence) AS divergence FROM lens
         WHERE view = 'ngram' GROUP BY ALL ORDER BY ALL"""
     )
-    x, y = ("context", "last tokens kept"), ("divergence", "KL from the whole text's prediction")
+    x, y = ("context", "last tokens kept"), ("divergence", "KL from the whole text's")
     draw = line_chart(tails, x, y, namer(tails), _prompting)
     yield Chart("lens_ngram", "The model as an n-gram model.", tails, draw)
 
@@ -159,8 +161,10 @@ def _attention_bound(source: Source, _: list[Row]) -> Iterator[Chart]:
         f"""SELECT {_ARM}, k, layer, min(log10_ratio) AS tightest FROM attention_bound
         WHERE error IS NULL GROUP BY ALL ORDER BY ALL"""
     )
-    y = "tightest", "log10 of reach over output"
-    draw = line_chart(rows, ("layer", "layer"), y, lambda row: f"k = {row['k']}", namer(rows))
+    y = "tightest", "log10 (reach / output)"
+    draw = line_chart(
+        rows, ("layer", "layer"), y, lambda row: f"k = {row['k']}", namer(rows), level=0
+    )
     caption = "Each layer's tightest head. At 0 and above the bound rules nothing out."
     yield Chart("attention_bound", caption, rows, draw)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.config import Job
-from pipeline.errors import InputError, RunError
+from pipeline.errors import gist
 from pipeline.files import Place, is_uri
 from pipeline.run.progress import progress
 from pipeline.store.results import Results, Standing
@@ -73,5 +73,5 @@ def _report(results: Results) -> None:
 
     try:
         write_report(results)
-    except (InputError, RunError) as error:
-        log.warning("The results are safe, but their report was not written. %s", error)
+    except Exception as error:  # Whatever it is, it must not make a finished run look failed.
+        log.warning("The results are safe, but their report was not written: %s.", gist(error))

@@ -4,27 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.intervals import DESIGNS, coverage
 from pipeline import InputError, Study, curve, curve_by_passes, differences, least_k, run_study
 from pipeline.analysis.intervals import mean_interval, share_interval
 from pipeline.analysis.views import VIEWS
 
 
-def kinds(totals, size):
-    return [
-        (size, total, count)
-        for total, count in zip(*np.unique(totals, return_counts=True), strict=True)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("states", "size", "beta"),
-    [(30, 20, (1, 1)), (25, 75, (2, 6)), (100, 10, (4, 1)), (200, 1, (7, 3))],
-)
-def test_intervals_cover_the_truth_95_times_in_100_when_states_are_clustered(states, size, beta):
-    rng, truth = np.random.default_rng(0), beta[0] / sum(beta)
-    studies = rng.binomial(size, rng.beta(*beta, (400, states)))
-    ends = np.array([share_interval(kinds(totals, size)) for totals in studies])
-    assert 0.92 <= np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) <= 0.98
+@pytest.mark.parametrize("design", DESIGNS)
+def test_intervals_cover_the_truth_95_times_in_100_when_states_are_clustered(design):
+    assert 0.92 <= coverage(*design, studies=400) <= 0.98
 
 
 def test_an_interval_does_not_shrink_to_nothing_when_every_state_agrees():

@@ -34,7 +34,7 @@ def draw(reach, folder, tmp_path):
         out = tmp_path / "pairs.csv"
         out.unlink(missing_ok=True)
         usual = ["--model", folder, "--states", 5, "--state-lengths", "4,7", "--out", out]
-        ending = reach("pairs", corpus, *usual, *flags)
+        ending = reach("pairs", corpus, *usual, "--precision", "fp32", *flags)
         assert ending.status == status
         return ending.err if status else read_pairs(str(out), replies=True).table.to_pylist()
 

@@ -17,7 +17,8 @@ QUICK = {
 
 @pytest.fixture
 def flags(folder, tmp_path):
-    return ["--model", folder, "--out", tmp_path / "out", "--workers", 0, "--no-report"]
+    here = ["--workers", 0, "--gpus-per-worker", 0, "--no-report"]
+    return ["--model", folder, "--out", tmp_path / "out", *here]
 
 
 @pytest.fixture
@@ -82,6 +83,13 @@ def test_every_probe_runs_in_int8(reach, flags, name):
         "probe", name, *QUICK.get(name, []), "--text", "abc", "--precision", "int8", *flags
     )
     assert (ending.status, "int8" in ending.out) == (0, True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", PROBES)
+def test_every_probe_runs_on_a_gpu(reach, flags, name):
+    more = ["--gpus-per-worker", 1, "--precision", "fp16,int8", *QUICK.get(name, [])]
+    assert reach("probe", name, "--text", "abc", *flags, *more).status == 0
 
 
 def test_a_walk_runs_in_float64(reach, flags, ask):
