@@ -20,7 +20,7 @@ WIDTH = 6.4  # inches
 
 # Okabe and Ito's, which readers with any colour vision can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "osD^v"
+_MARKERS, _MOST_MARKERS = "osD^v", 30
 _MOST_BANDS = 3  # More would blur into one, and are drawn as bars.
 _STYLE: Any = {
     "text.parse_math": False,  # or $x$ in a label would be typeset
@@ -85,11 +85,12 @@ def line_chart(
             for name, points in lines.items():
                 points = sorted(points, key=lambda row: row[x[0]])
                 xs, (colour, marker) = _column(points, x[0]), looks[name]
-                look: Any = {"drawstyle": "steps-post"} if steps else {"marker": marker}
+                look: Any = {"drawstyle": "steps-post" if steps else "default"}
+                look["marker"] = marker if len(points) <= _MOST_MARKERS else None
                 (handles[name],) = axes.plot(xs, _column(points, y[0]), color=colour, **look)
                 if f"{y[0]}_low" in points[0]:
                     low, high = (_column(points, f"{y[0]}_{end}") for end in ("low", "high"))
-                    if len(lines) <= _MOST_BANDS and len(points) > 1:
+                    if len(names) <= _MOST_BANDS and len(points) > 1:
                         axes.fill_between(xs, low, high, color=colour, alpha=0.12, linewidth=0)
                     else:
                         axes.vlines(xs, low, high, color=colour, alpha=0.3, linewidth=1.5)

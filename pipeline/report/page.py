@@ -123,13 +123,12 @@ def _cell(column: str, value: Any) -> tuple[str, str]:
     """A cell's class and its text."""
     value = plain(value)
     if isinstance(value, list):
-        return "exact", " ".join(visible(str(item)) for item in value)
+        return "exact long", " ".join(visible(str(item)) for item in value)
     if isinstance(value, str) and column in _EXACT:
-        return "exact", visible(value if len(value) <= 300 else f"{value[:150]}…{value[-150:]}")
+        shown = visible(value if len(value) <= 300 else f"{value[:150]}…{value[-150:]}")
+        return "exact long" if len(shown) > 20 else "exact", shown
     if isinstance(value, str):
-        return "number" if column.startswith(
-            "ε"
-        ) else "prose" if column == "settings" else "", value
+        return "number" if column.startswith("ε") else "prose" if len(value) > 40 else "", value
     if isinstance(value, float):
         return "number", rounded(value)
     return "number", "" if value is None else f"{value:,}" if type(value) is int else str(value)

@@ -17,9 +17,10 @@ def sections(source: Source, longest: int) -> Iterator[Section]:
     yield _cost(source, longest)
     yield from _commonest_tokens(source, longest)
     if examples := source.rows(
-        f"""SELECT prompt, state, target, prompt_length AS length, model, method
-        FROM (FROM outcomes WHERE {_FOUND} LIMIT 5000)
-        ORDER BY hash(pair_id, model, method), precision LIMIT 12""",
+        f"""SELECT prompt, state, target, prompt_length AS length,
+            split_part(model, '/', -1) AS model, method
+        FROM (FROM outcomes WHERE {_FOUND} LIMIT 5000) AS found
+        ORDER BY hash(pair_id, found.model, method), precision LIMIT 12""",
         longest,
     ):
         text = "A sample of the prompts that worked. \N{OPEN BOX} is a space."
@@ -37,6 +38,7 @@ def _cost(source: Source, longest: int) -> Section:
         lambda row: kinds[row["prompt_kind"]],
         log_x=True,
         share=True,
+        steps=True,
     )
     caption = f"ε({longest}), had each pair's search been cut off after so many passes."
     table = source.rows(
