@@ -19,6 +19,9 @@ def assert_same_outcomes(ours, theirs):
     for row, other in zip(rows_of(ours), expected, strict=True):
         for name in _ROUNDED:
             assert row.pop(name) == pytest.approx(other.pop(name), abs=1e-3)
+        perplexity = other.pop("prompt_perplexity")  # Its seventh digit differs between CPUs.
+        close = None if perplexity is None else pytest.approx(perplexity, rel=1e-5)
+        assert row.pop("prompt_perplexity") == close
         vectors, others = row.pop("prompt_embeddings"), other.pop("prompt_embeddings")
         assert (vectors or []) == [pytest.approx(vector, abs=1e-2) for vector in others or []]
         assert row == other
