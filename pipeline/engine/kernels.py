@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.pytorch_utils import Conv1D
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
@@ -21,6 +22,8 @@ def fast_twin(network: Any) -> Any:
     for name, layer in list(twin.named_modules()):
         if (faster := _faster(layer)) is not None:
             twin.set_submodule(name, faster)
+    for mlp in [layer for layer in twin.modules() if type(layer) is GPT2MLP]:
+        _fuse_gelu(mlp)
     return twin
 
 
@@ -29,11 +32,15 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if rows.device.type == "cpu" and rows.dtype == torch.float16:
         # Few CPUs multiply halves. This rounds as a GPU does, which also sums in fp32.
         return product(rows.float(), weight.float(), None if bias is None else bias.float()).half()
-    if rows.device.type == "cpu" and rows.dtype == torch.float32 and _HAS_ONEDNN:
+    if _suits_onednn(rows):
         # torch's default, MKL, leaves AVX-512 unused on AMD processors.
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return result
     return nn.functional.linear(rows, weight, bias)
+
+
+def _suits_onednn(rows: Tensor) -> bool:
+    return _HAS_ONEDNN and rows.is_cpu and rows.dtype == torch.float32
 
 
 def _faster(layer: nn.Module) -> nn.Module | None:
@@ -46,6 +53,11 @@ def _faster(layer: nn.Module) -> nn.Module | None:
     return None
 
 
+def _fuse_gelu(mlp: Any) -> None:
+    if type(mlp.c_fc) is _CpuLinear and getattr(mlp.act, "approximate", None) == "tanh":
+        mlp.c_fc, mlp.act = _CpuLinearGelu(mlp.c_fc.weight, mlp.c_fc.bias), nn.Identity()
+
+
 class _CpuLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -53,6 +65,18 @@ class _CpuLinear(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         result: Tensor = _FrozenProduct.apply(rows, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        return result
+
+
+class _CpuLinearGelu(_CpuLinear):
+    """Activates each tile of the product while it is in the cache, unless a backward needs it."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if rows.requires_grad or not _suits_onednn(rows):
+            return nn.functional.gelu(super().forward(rows), approximate="tanh")
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(
+            rows.contiguous(), self.weight, self.bias, "gelu", [], "tanh"
+        )
         return result
 
 
