@@ -19,9 +19,19 @@ from tests.rows import assert_same_outcomes
 
 # A server that has imported torch once forks each driver, so that one starts in no time.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["pipeline.run.search_plan", "transformers.models.gpt2.modeling_gpt2"]
-)
+processes.set_forkserver_preload([__name__, "pipeline.run.search_plan", "pipeline.run.execute"])
+
+PAIRS = "state,target\n" + "".join(f"{'ab' * n} ,{t}\n" for n in range(1, 16) for t in "qe")
+SETTINGS = {"lengths": [1, 3], "budget": 60, "shard_size": 1, "workers": 0, "gpus_per_worker": 0}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, folder):
+    home = tmp_path_factory.mktemp("undisturbed")
+    (home / "input.csv").write_text(PAIRS)
+    out = home / "out"
+    run_study(Study(pairs=home / "input.csv", models=[folder], out=out, report=False, **SETTINGS))
+    return out
 
 
 @pytest.fixture(scope="module")
@@ -51,27 +61,16 @@ def drive(arguments, environment):
 
 
 @pytest.fixture
-def start(root, folder, tmp_path, settings_of):
+def start(root, folder):
     """Starts a driver whose pairs and results are under `root`."""
-    pairs = "state,target\n" + "".join(f"{'ab' * n} ,{t}\n" for n in range(1, 16) for t in "qe")
     place = Place.of(f"{root}/input.csv")
     with place.system.open_output_stream(place.path) as stream:
-        stream.write(pairs.encode())
-    run_study(Study(**settings_of(pairs=place.name, shard_size=1, out=tmp_path / "undisturbed")))
-    flags = (
-        f"--lengths 1,3 --budget 60 --shard-size 1 --workers 0 --gpus-per-worker 0 --out {root}/out"
-    )
+        stream.write(PAIRS.encode())
+    flags = "--lengths 1,3 --budget 60 --shard-size 1 --workers 0 --gpus-per-worker 0 --no-report"
+    arguments = ["run", "--pairs", place.name, "--model", str(folder), "--out", f"{root}/out"]
+    arguments += flags.split()
 
     def start():
-        arguments = [
-            "run",
-            "--pairs",
-            place.name,
-            "--model",
-            str(folder),
-            *flags.split(),
-            "--no-report",
-        ]
         driver = processes.Process(target=drive, args=(arguments, dict(os.environ)))
         driver.start()
         return driver
@@ -79,7 +78,7 @@ def start(root, folder, tmp_path, settings_of):
     return start
 
 
-def test_a_driver_stopped_at_random_moments_loses_nothing(start, root, tmp_path):
+def test_a_driver_stopped_at_random_moments_loses_nothing(start, root, undisturbed):
     results, rng = Results(Place.of(f"{root}/out")), random.Random(0)
 
     def committed():
@@ -100,13 +99,13 @@ def test_a_driver_stopped_at_random_moments_loses_nothing(start, root, tmp_path)
     driver.join()
     assert driver.exitcode == 0
     assert results.files("outcomes") == committed()
-    assert_same_outcomes(f"{root}/out", tmp_path / "undisturbed")
+    assert_same_outcomes(f"{root}/out", undisturbed)
 
 
-def test_two_drivers_at_once_cannot_corrupt_the_results(start, root, tmp_path, reach):
+def test_two_drivers_at_once_cannot_corrupt_the_results(start, root, undisturbed, reach):
     drivers = [start(), start()]
     for driver in drivers:
         driver.join()
     assert sorted(driver.exitcode for driver in drivers) in ([0, 0], [0, 2])
-    assert_same_outcomes(f"{root}/out", tmp_path / "undisturbed")
+    assert_same_outcomes(f"{root}/out", undisturbed)
     assert reach("query", f"{root}/out", "SELECT count(*) FROM pairs").out.split()[-1] == "30"
