@@ -8,6 +8,7 @@ import time
 
 import boto3
 import pytest
+import torch
 from moto.server import ThreadedMotoServer
 
 from pipeline import Study, run_study
@@ -57,6 +58,8 @@ def root(request, tmp_path, monkeypatch):
 
 def drive(arguments, environment):
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+    torch.set_num_threads(1)
     main(arguments)
 
 
