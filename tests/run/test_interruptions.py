@@ -20,10 +20,10 @@ from tests.rows import assert_same_outcomes
 
 # A server that has imported torch once forks each driver, so that one starts in no time.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__, "pipeline.run.search_plan", "pipeline.run.execute"])
+processes.set_forkserver_preload([__name__, "pipeline.run.search_plan"])
 
 PAIRS = "state,target\n" + "".join(f"{'ab' * n} ,{t}\n" for n in range(1, 16) for t in "qe")
-SETTINGS = {"lengths": [1, 3], "budget": 60, "shard_size": 1, "workers": 0, "gpus_per_worker": 0}
+SETTINGS = {"lengths": "1,3", "budget": 60, "shard_size": 1, "workers": 0, "gpus_per_worker": 0}
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +69,9 @@ def start(root, folder):
     place = Place.of(f"{root}/input.csv")
     with place.system.open_output_stream(place.path) as stream:
         stream.write(PAIRS.encode())
-    flags = "--lengths 1,3 --budget 60 --shard-size 1 --workers 0 --gpus-per-worker 0 --no-report"
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
     arguments = ["run", "--pairs", place.name, "--model", str(folder), "--out", f"{root}/out"]
-    arguments += flags.split()
+    arguments += [*flags, "--no-report"]
 
     def start():
         driver = processes.Process(target=drive, args=(arguments, dict(os.environ)))
