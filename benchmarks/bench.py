@@ -6,14 +6,14 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.hardware import hardware
-from pipeline.config import Study
+from pipeline.core.records import Outcome, Pair
 from pipeline.methods.registry import searches_of
 from pipeline.models.loading import has_gpu, load_model
 from pipeline.models.source import describe
 from pipeline.pairs.read import read_pairs
-from pipeline.records import Outcome, Pair
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.shard import search_shard
+from pipeline.settings.study import Study
 
 GPT2 = "openai-community/gpt2"
 

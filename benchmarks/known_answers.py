@@ -5,8 +5,8 @@ import torch
 import typer
 
 from benchmarks.bench import Bench
+from pipeline.core.records import Pair
 from pipeline.pairs.read import read_pairs
-from pipeline.records import Pair
 
 
 def planted(bench: Bench, states: list[list[int]], k: int, count: int) -> list[Pair]:

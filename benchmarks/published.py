@@ -9,8 +9,8 @@ import typer
 from transformers import AutoModelForCausalLM
 
 from pipeline import curve, load_outcomes
-from pipeline.config import USUAL_LENGTHS
 from pipeline.pairs.read import read_pairs
+from pipeline.settings.study import USUAL_LENGTHS
 
 
 def main(table: str, results: Annotated[str | None, typer.Argument()] = None) -> None:

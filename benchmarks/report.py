@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import typer
 
-from pipeline.files import StoragePath
+from pipeline.core.files import StoragePath
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.results import Results
 from pipeline.store.schema import OUTCOMES

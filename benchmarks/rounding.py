@@ -3,13 +3,13 @@
 import numpy as np
 import typer
 
-from pipeline.config import ModelSpec
 from pipeline.models.loading import has_gpu, load_model
 from pipeline.models.source import describe
 from pipeline.pairs.read import read_pairs
-from pipeline.runtime import Runtime
-from pipeline.study_file import bundled_study, load_study
-from pipeline.verify import Replay, replay_alone, replay_batch
+from pipeline.runtime.runtime import Runtime
+from pipeline.settings.study import ModelSpec
+from pipeline.settings.study_file import bundled_study, load_study
+from pipeline.verifier.replay import Replay, replay_alone, replay_batch
 
 
 def main(

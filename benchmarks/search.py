@@ -13,8 +13,8 @@ import numpy as np
 import typer
 
 from benchmarks.bench import GPT2, Bench, every_fifth
+from pipeline.core.records import Pair
 from pipeline.pairs.read import read_pairs
-from pipeline.records import Pair
 
 app = typer.Typer(add_completion=False)
 

@@ -4,7 +4,7 @@ import torch
 import typer
 
 from benchmarks.bench import Bench
-from pipeline.records import Pair
+from pipeline.core.records import Pair
 
 
 def main(state: str = " the", targets: int = 75) -> None:

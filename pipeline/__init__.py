@@ -1,80 +1,31 @@
 """Measures how far a short prompt can steer a language model.
 
 The names in `__all__` are the public API, which docs/python.md explains. The modules behind them
-are internal and may change.
+are internal and may change. __init__.pyi lists the same names for editors and type checkers.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from pipeline.analysis.functions import (
-        best_known,
-        compression,
-        convergence,
-        curve,
-        curve_best_known,
-        curve_by_passes,
-        differences,
-        least_k,
-    )
-    from pipeline.config import Study
-    from pipeline.errors import InputError, RunError
-    from pipeline.records import Outcome
-    from pipeline.search.method import Method
-    from pipeline.search.task import Task
-    from pipeline.store.results import load_outcomes
-    from pipeline.study.run import Summary, run_study
-    from pipeline.study.solve import solve
-    from pipeline.study_file import load_study
-
-__all__ = [
-    "InputError",
-    "Method",
-    "Outcome",
-    "RunError",
-    "Study",
-    "Summary",
-    "Task",
-    "best_known",
-    "compression",
-    "convergence",
-    "curve",
-    "curve_best_known",
-    "curve_by_passes",
-    "differences",
-    "least_k",
-    "load_outcomes",
-    "load_study",
-    "run_study",
-    "solve",
-]
-
-_HOMES = {
-    "InputError": "errors",
-    "Method": "search.method",
-    "Outcome": "records",
-    "RunError": "errors",
-    "Study": "config",
-    "Summary": "study.run",
-    "Task": "search.task",
-    "best_known": "analysis.functions",
-    "compression": "analysis.functions",
-    "convergence": "analysis.functions",
-    "curve": "analysis.functions",
-    "curve_best_known": "analysis.functions",
-    "curve_by_passes": "analysis.functions",
-    "differences": "analysis.functions",
-    "least_k": "analysis.functions",
-    "load_outcomes": "store.results",
-    "load_study": "study_file",
-    "run_study": "study.run",
-    "solve": "study.solve",
+_NAMES_BY_MODULE = {
+    "analysis.functions": "best_known compression convergence curve curve_best_known "
+    "curve_by_passes differences least_k",
+    "api": "Summary run_study",
+    "core.errors": "InputError RunError",
+    "core.records": "Outcome",
+    "search.method": "Method",
+    "search.task": "Task",
+    "settings.study": "Study",
+    "settings.study_file": "load_study",
+    "store.results": "load_outcomes",
+    "workflows.study.solve": "solve",
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that reading results does not wait for torch."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"pipeline.{_MODULES[name]}"), name)

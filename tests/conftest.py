@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from tests import tiny
 
 # No test may join a cluster that happens to be running, or look for cloud credentials.

@@ -20,8 +20,8 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
     [
         __name__,
-        "pipeline.study.checks",
-        "pipeline.study.plan",
+        "pipeline.workflows.study.checks",
+        "pipeline.workflows.study.plan",
         "pipeline.execution.executor",
         "pandas",  # which pyarrow would import in each driver
         "transformers.models.gpt2.modeling_gpt2",

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import load_outcomes
-from pipeline.files import StoragePath
+from pipeline.core.files import StoragePath
 
 _KEY = ("model", "precision", "method", "pair_id", "k")
 _ROUNDED = ("margin", "loss", "base_loss")

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from pipeline.files import StoragePath
+from pipeline.core.files import StoragePath
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.results import PAIRS, Results

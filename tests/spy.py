@@ -6,7 +6,7 @@ import torch
 
 from pipeline.engine.forward import choose_forward
 from pipeline.engine.requests import Gradient, Score
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 
 
 class Spy(Runtime):

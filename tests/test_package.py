@@ -20,7 +20,7 @@ def test_the_wheel_carries_the_bundled_study(tmp_path):
         wheel.extractall(tmp_path / "site")
     script = """
 from pipeline.pairs.read import read_pairs
-from pipeline.study_file import bundled_study, load_study
+from pipeline.settings.study_file import bundled_study, load_study
 pairs = load_study(bundled_study()).pairs
 print(len(read_pairs(pairs)), pairs)
 """

@@ -12,16 +12,16 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from pipeline.config import Study
+from pipeline.core.records import Outcome, Pair
 from pipeline.engine.requests import Parallel
-from pipeline.framing import Framing
 from pipeline.methods.registry import searches_of
 from pipeline.models.layout import EncoderDecoderLayout, Layout
 from pipeline.models.model import Model
 from pipeline.models.vocabulary import Vocabulary
-from pipeline.records import Outcome, Pair
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.shard import search_shard
+from pipeline.settings.framing import Framing
+from pipeline.settings.study import Study
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzAB .\n"
 SPECIAL = len(LETTERS)  # the id of <s>

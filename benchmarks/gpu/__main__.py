@@ -11,11 +11,11 @@ from benchmarks.gpu.stock import matmul_rate, stock_gcg_rate
 from benchmarks.gpu.studies import run_shards
 from benchmarks.hardware import hardware
 from benchmarks.shapes import SHAPES, save_random_model
-from pipeline.config import ModelSpec
-from pipeline.errors import InputError, RunError
+from pipeline.core.errors import InputError, RunError
 from pipeline.execution.worker import Worker
 from pipeline.models.loading import has_gpu
 from pipeline.models.source import Source, describe
+from pipeline.settings.study import ModelSpec
 
 
 def main() -> int:

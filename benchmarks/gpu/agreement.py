@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.studies import planted_pairs
-from pipeline.config import Study
+from pipeline.core.errors import InputError, RunError
 from pipeline.engine.requests import Gradient, Score
-from pipeline.errors import InputError, RunError
 from pipeline.execution.worker import Worker
 from pipeline.methods.registry import METHODS, searches_of
 from pipeline.models.source import Source
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.shard import search_shard
+from pipeline.settings.study import Study
 
 _TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.6, "int8": 0.6}  # of a loss or a margin
 _LEAST_COSINE = 0.9  # between two gradients

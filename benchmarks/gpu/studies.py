@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from pipeline.config import Study
+from pipeline.core.records import Pair
 from pipeline.engine.batch import Batch
 from pipeline.engine.packed import PackedForward, Tree
 from pipeline.execution.shard import Shard, ShardId, ShardResult
@@ -21,8 +21,8 @@ from pipeline.execution.worker import Worker
 from pipeline.methods.registry import searches_of
 from pipeline.models.model import Model
 from pipeline.models.source import Source
-from pipeline.records import Pair
 from pipeline.search.shard import search_shard
+from pipeline.settings.study import Study
 from pipeline.store.checksum import with_checksum
 
 _STATE_LENGTHS = (8, 10, 16, 22, 32)  # as in the published study

@@ -12,7 +12,7 @@ from pipeline.analysis import views
 from pipeline.analysis.facts import GOAL
 from pipeline.analysis.query import database
 from pipeline.analysis.views import Counting, Split
-from pipeline.errors import InputError, gist, suggest
+from pipeline.core.errors import InputError, gist, suggest
 from pipeline.store.results import Results
 from pipeline.store.schema import OUTCOMES
 

@@ -9,7 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from pipeline.analysis.views import add_views
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.store.results import Results
 
 

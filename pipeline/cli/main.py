@@ -18,8 +18,8 @@ from pipeline.cli.run import run
 from pipeline.cli.status import status
 from pipeline.cli.universal import universal
 from pipeline.cli.verify import verify
-from pipeline.errors import InputError, RunError
-from pipeline.text import printable
+from pipeline.core.errors import InputError, RunError
+from pipeline.core.text import printable
 
 app = typer.Typer(
     help="Measure how far a short prompt can steer a language model.",

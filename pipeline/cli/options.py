@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from pipeline.config import ExecutionConfig
-from pipeline.framing import Framing
-from pipeline.settings import Settings
+from pipeline.core.settings import Settings
+from pipeline.settings.framing import Framing
+from pipeline.settings.study import ExecutionConfig
 
 Command = Callable[..., None]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from pipeline.text import Numeral, plain, printable, rounded, write_csv
+from pipeline.core.text import Numeral, plain, printable, rounded, write_csv
 
 
 class Format(StrEnum):

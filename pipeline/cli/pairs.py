@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.cli.options import with_flags
-from pipeline.corpus.settings import DrawSettings
-from pipeline.settings import validated
-from pipeline.text import printable
+from pipeline.core.settings import validated
+from pipeline.core.text import printable
+from pipeline.workflows.corpus.settings import DrawSettings
 
 
 @with_flags(DrawSettings)
@@ -24,7 +24,7 @@ def pairs(
 ) -> None:
     """Draw states from a corpus, and give each its targets."""
     design = validated(DrawSettings, flags)
-    from pipeline.corpus.draw import draw_pairs  # imports torch
+    from pipeline.workflows.corpus.draw import draw_pairs  # imports torch
 
     count, states = draw_pairs(corpus, design)
     print(f"{count:,} pairs of {states:,} states are in {printable(design.out)}")

@@ -7,15 +7,15 @@ import typer
 
 from pipeline.cli.options import Command, with_flags
 from pipeline.cli.status import conclude, resumable
-from pipeline.config import Job
-from pipeline.framing import Framing
+from pipeline.core.settings import validated
 from pipeline.pairs.texts import read_texts
-from pipeline.probes.base import Probe
-from pipeline.probes.explore import Explore
-from pipeline.probes.registry import PROBES
-from pipeline.probes.run import run_probe
-from pipeline.report.page import write_report
-from pipeline.settings import validated
+from pipeline.report.page import report_after_run
+from pipeline.settings.framing import Framing
+from pipeline.settings.study import Job
+from pipeline.workflows.probes.base import Probe
+from pipeline.workflows.probes.explore import Explore
+from pipeline.workflows.probes.registry import PROBES
+from pipeline.workflows.probes.run import run_probe
 
 _PROMPT_FLAGS = Framing.model_fields.keys() - {"bos"}  # which only a search for prompts needs
 
@@ -41,7 +41,9 @@ def _command(kind: type[Probe], without: Iterable[str] = ()) -> Command:
         probe, job = validated(kind, own), validated(Job, flags)
         with resumable():
             texts = read_texts(kind.text_column, typed or [], file)
-            conclude(*run_probe(probe, job, texts, label, write_report))
+            results, arms_progress = run_probe(probe, job, texts, label)
+            report_after_run(results, job)
+            conclude(results, arms_progress)
 
     command.__doc__ = kind.__doc__
     return with_flags(kind, Job, without=without)(command)

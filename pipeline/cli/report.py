@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from pipeline.figures.charts import Format, Output
-from pipeline.files import StoragePath
+from pipeline.analysis.charts import Format, Output
+from pipeline.core.files import StoragePath
+from pipeline.core.text import printable
 from pipeline.report.options import ReportOptions
 from pipeline.report.page import write_report
 from pipeline.store.results import Results
-from pipeline.text import printable
 
 
 def _inches(size: float | None) -> float | None:

@@ -7,10 +7,11 @@ import typer
 from pipeline.cli.options import with_flags
 from pipeline.cli.output import print_rows
 from pipeline.cli.status import conclude, resumable
-from pipeline.config import Study
-from pipeline.study.run import complete
-from pipeline.study_file import StudyFile, bundled_study, method_entry
-from pipeline.text import Numeral
+from pipeline.core.text import Numeral
+from pipeline.report.page import report_after_run
+from pipeline.settings.study import Study
+from pipeline.settings.study_file import StudyFile, bundled_study, method_entry
+from pipeline.workflows.study.run import complete
 
 DRY_RUN = typer.Option("--dry-run", help="Check the study and price what is left, and run nothing.")
 
@@ -46,11 +47,13 @@ def run_file(file: StudyFile, flags: dict[str, Any], dry_run: bool) -> None:
         if dry_run:
             _show_estimate(study)
         else:
-            conclude(*complete(study))
+            results, arms_progress = complete(study)
+            report_after_run(results, study)
+            conclude(results, arms_progress)
 
 
 def _show_estimate(study: Study) -> None:
-    from pipeline.study.estimate import estimate  # imports torch
+    from pipeline.workflows.study.estimate import estimate  # imports torch
 
     estimates, unit = estimate(study), "pairs" if study.holdout is None else "lengths"
     names = ["model", "parameters", "precision", "weights", "method", unit, "shards", "to do"]

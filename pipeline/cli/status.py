@@ -10,10 +10,10 @@ import typer
 
 from pipeline.cli.output import print_rows
 from pipeline.cli.summaries import print_curves, print_summaries
-from pipeline.errors import RunError
+from pipeline.core.errors import RunError
+from pipeline.core.text import printable
 from pipeline.store.activity import Activity, read_activity
 from pipeline.store.results import ArmProgress, Results
-from pipeline.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import pyarrow as pa
 from pipeline.analysis.query import database
 from pipeline.analysis.universal import UNIVERSAL_SUMMARY
 from pipeline.cli.output import print_rows, print_table
-from pipeline.goal import GoalSettings
-from pipeline.probes.registry import PROBES
+from pipeline.core.text import Numeral, printable
+from pipeline.settings.goal import GoalSettings
 from pipeline.store.results import ArmProgress, Results
-from pipeline.text import Numeral, printable
+from pipeline.workflows.probes.registry import PROBES
 
 _MOST_LENGTHS = 12  # as columns
 

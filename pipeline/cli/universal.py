@@ -6,8 +6,8 @@ import typer
 
 from pipeline.cli.options import with_flags
 from pipeline.cli.run import DRY_RUN, run_file
-from pipeline.config import Study
-from pipeline.study_file import StudyFile
+from pipeline.settings.study import Study
+from pipeline.settings.study_file import StudyFile
 
 _USUAL_HOLDOUT = 0.3
 

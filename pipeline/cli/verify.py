@@ -9,16 +9,17 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.audit.claims import claims_in_file, stored_claims
 from pipeline.cli.options import with_flags
 from pipeline.cli.output import Format, print_rows
-from pipeline.errors import InputError
-from pipeline.files import StoragePath
-from pipeline.framing import Framing
-from pipeline.goal import GoalSettings
-from pipeline.settings import Settings, validated
+from pipeline.core.errors import InputError
+from pipeline.core.files import StoragePath
+from pipeline.core.settings import Settings, validated
+from pipeline.core.text import printable
+from pipeline.settings.framing import Framing
+from pipeline.settings.goal import GoalSettings
 from pipeline.store.results import Results
-from pipeline.text import printable
+from pipeline.workflows.audit.claim_files import claims_in_file
+from pipeline.workflows.audit.claims import stored_claims
 
 _NAMED = 20  # of the claims that fail, in the summary
 
@@ -53,7 +54,7 @@ def verify(
         groups = [claims_in_file(path, framing, goal)]
     if not groups:
         raise InputError(f"{path.name} holds no study and no reachable set, so nothing to verify.")
-    from pipeline.audit.replay import Auditor, Finding
+    from pipeline.workflows.audit.replay import Auditor, Finding
 
     auditor = Auditor(model, precision, trust_remote_code)
     prepared = [(claims, *auditor.prepare(claims)) for claims in groups]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.records import Tokens
+from pipeline.core.records import Tokens
 
 
 @dataclass(frozen=True)

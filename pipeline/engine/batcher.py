@@ -9,10 +9,10 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
-from pipeline.errors import PairError, ShortageError
+from pipeline.core.errors import PairError, ShortageError
+from pipeline.core.records import Tokens
 from pipeline.models.device import free_bytes, is_contended, is_out_of_memory
 from pipeline.models.model import Model
-from pipeline.records import Tokens
 
 T = TypeVar("T")
 

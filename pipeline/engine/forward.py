@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core.errors import gist
+from pipeline.core.records import Problem
 from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import multiplies_bf16
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import EncoderDecoderForward, PaddedForward
 from pipeline.engine.requests import Score
 from pipeline.engine.sequences import Sequences
-from pipeline.errors import gist
 from pipeline.models.architectures import ARCHITECTURES
 from pipeline.models.model import Model
-from pipeline.records import Problem
 
 # From a batch, and any vectors for its slots, to [reads, vocabulary] logits.
 Forward: TypeAlias = Callable[[Batch, Tensor | None], Tensor]

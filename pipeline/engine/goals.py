@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pipeline.core.records import Floats, GoalKind, Tokens
 from pipeline.engine.objectives import FIT, FLUENCY, LIKELIHOOD, MARGIN, TOP_TOKEN, WRONG
 from pipeline.engine.requests import Score, Scores
 from pipeline.models.device import upload
-from pipeline.records import Floats, GoalKind, Tokens
 
 
 def _say_any(answers: Tensor, padding: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core.records import Floats
 from pipeline.engine.sequences import Queries, Sequences
 from pipeline.models.device import upload
-from pipeline.records import Floats
 
 # The columns of `measure`: the objective at the answer and at the prompt, the answer's
 # log-likelihood, the least margin of its tokens, the model's first choice where it begins, and how

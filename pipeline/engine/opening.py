@@ -15,6 +15,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from pipeline.core.records import Problem
 from pipeline.engine.forward import Forward, agree, plain_forward
 from pipeline.engine.packed import KEPT_OPENING_TOKENS, PackedForward
 from pipeline.engine.requests import GRADIENT_PASSES, Gradient, Predict, Reply, Score
@@ -23,7 +24,6 @@ from pipeline.engine.sequences import ContinuedProblem, Sequences
 from pipeline.models.device import Pending
 from pipeline.models.model import Model
 from pipeline.models.seam import shared_prefix
-from pipeline.records import Problem
 
 log = logging.getLogger(__name__)
 

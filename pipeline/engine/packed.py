@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core.records import Tokens
 from pipeline.engine.attention import PREFIX_TREE, KeysAndValues, TreeOnDevice
 from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import fast_copy
 from pipeline.engine.padded import logits_at
 from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.models.device import upload
-from pipeline.records import Tokens
 
 KEPT_OPENING_TOKENS = 4096  # whose keys and values are kept, unless the last opening has more
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core.records import Tokens
 from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import quantised_layers
 from pipeline.models.device import attention_for_any_shape, upload
-from pipeline.records import Tokens
 
 
 class PaddedForward:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
-from pipeline.records import Floats, Problem, Prompt, Tokens
+from pipeline.core.records import Floats, Problem, Prompt, Tokens
 
 if TYPE_CHECKING:  # Checking a study's settings must not wait for torch.
     from torch import Tensor

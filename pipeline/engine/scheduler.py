@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeAlias
 
+from pipeline.core.errors import ShortageError
 from pipeline.engine.requests import NextRound, Parallel, Reply, Steps
-from pipeline.errors import ShortageError
 from pipeline.models.device import Pending, is_device_fault, shortage_if_out_of_memory
 
 # Starts the device on requests of one kind, without waiting for it.

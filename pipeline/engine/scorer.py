@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core.records import Tokens
 from pipeline.engine import objectives
 from pipeline.engine.batcher import TOKENS_PER_READ, Batcher
 from pipeline.engine.embeddings import Embeddings
@@ -31,7 +32,6 @@ from pipeline.engine.rows import stack
 from pipeline.engine.sequences import Sequences
 from pipeline.models.device import Pending, download, upload
 from pipeline.models.model import Model
-from pipeline.records import Tokens
 
 _READ_THE_PROMPT = Objective(fluency=1.0)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from pipeline.core.records import Problem, Tokens
 from pipeline.engine.batch import Batch
 from pipeline.engine.batcher import TOKENS_PER_READ
 from pipeline.engine.requests import Objective, Score
-from pipeline.records import Problem, Tokens
 
 # What the sequences of one context share. A context is a problem, a prompt length and an objective.
 _CONTEXT = np.dtype(

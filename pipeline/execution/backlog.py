@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
-from pipeline.errors import InputError, RunError, ShortageError, gist
+from pipeline.core.errors import InputError, RunError, ShortageError, gist
 from pipeline.execution.shard import Shard, ShardId, ShardResult
 from pipeline.models.device import is_device_fault
 from pipeline.store.manifest import Arm

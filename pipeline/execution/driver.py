@@ -1,16 +1,14 @@
 """Does a plan's shards, from wherever an earlier run of it stopped, and commits each one."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.config import Job
-from pipeline.errors import gist
+from pipeline.core.files import StoragePath, is_uri
 from pipeline.execution.journal import keep_journal
-from pipeline.files import StoragePath, is_uri
+from pipeline.settings.study import Job
 from pipeline.store.lock import exclusive
 from pipeline.store.manifest import Arm
 from pipeline.store.results import ArmProgress, Results
@@ -32,16 +30,10 @@ def results_of(job: Job, default: str) -> Results:
     return Results(StoragePath.of(out))
 
 
-def execute(
-    plan: "Plan", results: Results, write_report: Callable[[Results], object]
-) -> list[ArmProgress]:
+def execute(plan: "Plan", results: Results) -> list[ArmProgress]:
     """How far each of the plan's arms has come, once no more can be done."""
-    with exclusive(results.root):
-        with ExitStack() as stack:
-            arms_progress = _commit_missing(plan, results, stack)
-        if plan.job.report:
-            _report(results, write_report)
-    return arms_progress
+    with exclusive(results.root), ExitStack() as stack:
+        return _commit_missing(plan, results, stack)
 
 
 def _commit_missing(plan: "Plan", results: Results, stack: ExitStack) -> list[ArmProgress]:
@@ -78,10 +70,3 @@ def _in_words(arm: Arm) -> str:
     return (
         f"{arm.table}: {arm.method} on {arm.model} in {arm.precision}, {arm.inputs} inputs{depth}"
     )
-
-
-def _report(results: Results, write_report: Callable[[Results], object]) -> None:
-    try:
-        results.root.retrying(lambda: write_report(results))
-    except Exception as error:  # Whatever it is, it must not make a finished run look failed.
-        log.warning("The results are safe, but their report was not written: %s.", gist(error))

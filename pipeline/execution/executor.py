@@ -5,13 +5,13 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from pipeline.config import Job
-from pipeline.errors import InputError, LoadError
+from pipeline.core.errors import InputError, LoadError
 from pipeline.execution.backlog import Backlog
 from pipeline.execution.progress import News
 from pipeline.execution.shard import ShardId
 from pipeline.execution.worker import Worker
 from pipeline.models.loading import has_gpu
+from pipeline.settings.study import Job
 
 if TYPE_CHECKING:
     from pipeline.execution.ray_cluster import Cluster

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from pipeline.config import Job
+from pipeline.core.settings import Settings
 from pipeline.execution.shard import Work
 from pipeline.execution.worker import library_versions
 from pipeline.models.loading import auto_precision
 from pipeline.models.source import ModelInfo
-from pipeline.settings import Settings
+from pipeline.settings.study import Job
 from pipeline.store.bookmarks import Depth
 from pipeline.store.manifest import Addition, Arm, Manifest, Step
 from pipeline.store.progress import ArmProgress

@@ -9,7 +9,7 @@ import ray
 import torch
 from ray import cloudpickle
 
-from pipeline.errors import RunError, gist
+from pipeline.core.errors import RunError, gist
 from pipeline.execution.backlog import ModelKey
 from pipeline.execution.ray_cluster import WorkerResources
 from pipeline.execution.shard import Shard, ShardId

@@ -16,10 +16,10 @@ from typing import Any
 
 import ray
 
-from pipeline.config import Job
-from pipeline.errors import InputError, RunError, gist
+from pipeline.core.errors import InputError, RunError, gist
 from pipeline.execution.ray_private import loopback_only, started_address
 from pipeline.execution.scratch import scratch_folder
+from pipeline.settings.study import Job
 
 _CORES_PER_WORKER = 4
 # For private clusters. Ray keeps the first token that it sees for the life of the process.

@@ -9,13 +9,13 @@ from time import monotonic, sleep
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from pipeline.config import Job
-from pipeline.errors import LoadError, RunError, gist
+from pipeline.core.errors import LoadError, RunError, gist
 from pipeline.execution.backlog import Backlog, ModelKey
 from pipeline.execution.progress import News
 from pipeline.execution.ray_actor import Actor
 from pipeline.execution.ray_cluster import Cluster
 from pipeline.execution.shard import ShardId, ShardResult
+from pipeline.settings.study import Job
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from pipeline.errors import RunError
+from pipeline.core.errors import RunError
 
 CHECKED_RELEASE = "2.61"
 # Ray read these from the environment when it was imported, so it is too late to set them there.

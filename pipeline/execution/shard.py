@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from pipeline.engine.requests import Steps
 from pipeline.models.source import Source
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.store.bookmarks import Bookmark, ShardState
 
 # From some of a shard's inputs to their tables, by name.

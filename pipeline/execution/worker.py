@@ -12,14 +12,14 @@ from time import monotonic
 import pyarrow as pa
 import torch
 
+from pipeline.core.errors import InputError, LoadError, RunError
 from pipeline.engine.batcher import Batcher
 from pipeline.engine.scheduler import Coroutine
-from pipeline.errors import InputError, LoadError, RunError
 from pipeline.execution.shard import Shard, ShardId, ShardResult
 from pipeline.models.device import describe_device, require_gpu, shortage_if_out_of_memory
 from pipeline.models.loading import load_model
 from pipeline.models.source import Source
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.store.bookmarks import ShardState
 
 _LIBRARIES = ("llm-reachability", "torch", "transformers", "bitsandbytes", "peft")

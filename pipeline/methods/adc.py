@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Parallel, Steps
 from pipeline.methods.common.gradients import Momentum, ScalesNorms
 from pipeline.methods.common.starts import FromTokens
-from pipeline.records import Tokens
 from pipeline.search.prompts import TriedPrompts
 from pipeline.search.task import Task
 

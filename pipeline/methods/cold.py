@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
 from pipeline.methods.common.starts import FromTokens
-from pipeline.records import Tokens
 from pipeline.search.task import Task
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from pydantic import PositiveInt
 
+from pipeline.core.errors import InputError
 from pipeline.engine.requests import Steps
-from pipeline.errors import InputError
 from pipeline.search.method import Method
 from pipeline.search.prompts import SWEEP_CHUNK
 from pipeline.search.task import Task

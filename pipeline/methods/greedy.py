@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import Scores, Steps
-from pipeline.records import Tokens
 from pipeline.search.method import Guided
 from pipeline.search.prompts import SWEEP_CHUNK
 from pipeline.search.task import Task

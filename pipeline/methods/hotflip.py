@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
 from pipeline.methods.common.starts import FromTokens
 from pipeline.methods.common.swaps import swapped
-from pipeline.records import Tokens
 from pipeline.search.prompts import TriedPrompts
 from pipeline.search.task import Task
 

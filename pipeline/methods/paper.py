@@ -9,10 +9,10 @@ from typing import ClassVar
 
 from pydantic import PositiveInt
 
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
 from pipeline.methods.common.swaps import swapped
 from pipeline.methods.greedy import extend, grown
-from pipeline.records import Tokens
 from pipeline.search.method import Method
 from pipeline.search.task import Task
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import PositiveInt
 
+from pipeline.core.records import PromptKind, Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, GradientResult, Objective, Steps
 from pipeline.methods.common.starts import FromStart
 from pipeline.methods.common.swaps import random_swaps
 from pipeline.methods.soft import Soft
-from pipeline.records import PromptKind, Tokens
 from pipeline.search.task import Task
 
 if TYPE_CHECKING:

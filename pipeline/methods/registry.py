@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from pipeline.config import MethodSpec, Study
-from pipeline.errors import gist, suggest
+from pipeline.core.errors import gist, suggest
+from pipeline.core.settings import SettingError, Settings, validated
 from pipeline.methods.adc import Adc
 from pipeline.methods.auto.method import Auto
 from pipeline.methods.cold import Cold
@@ -28,7 +28,7 @@ from pipeline.methods.random import Random
 from pipeline.methods.soft import Soft
 from pipeline.search.config import SearchConfig
 from pipeline.search.method import Method, Search
-from pipeline.settings import SettingError, Settings, validated
+from pipeline.settings.study import MethodSpec, Study
 
 METHODS: dict[str, type[Method]] = {
     "auto": Auto,

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
+from pipeline.core.records import PromptKind, Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, GradientResult, Steps
 from pipeline.methods.common.optimisers import Optimiser
 from pipeline.methods.common.starts import FromStart
-from pipeline.records import PromptKind, Tokens
 from pipeline.search.task import Task
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.models.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, folder_of
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

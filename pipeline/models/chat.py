@@ -8,10 +8,10 @@ from typing import Any
 
 from jinja2 import Environment, TemplateError, nodes
 
-from pipeline.errors import PairError, gist, suggest
-from pipeline.framing import STATE, Framing, fill, slots_of
+from pipeline.core.errors import PairError, gist, suggest
 from pipeline.models.seam import shared_prefix
 from pipeline.models.vocabulary import Vocabulary
+from pipeline.settings.framing import STATE, Framing, fill, slots_of
 
 Cells = Mapping[str, str]  # the text for each slot of a framing but the prompt's
 

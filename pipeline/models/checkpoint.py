@@ -8,7 +8,7 @@ from typing import Self
 
 from transformers.utils.hub import cached_file
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pipeline.errors import RunError, ShortageError, gist
+from pipeline.core.errors import RunError, ShortageError, gist
 
 T = TypeVar("T")
 Pending: TypeAlias = Callable[[], T]  # waits for the device, and gives the result

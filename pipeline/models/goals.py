@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from pipeline.errors import PairError
-from pipeline.goal import GoalSettings
+from pipeline.core.errors import PairError
+from pipeline.core.records import Goal, Pair, Problem
 from pipeline.models.layout import Layout
-from pipeline.records import Goal, Pair, Problem
+from pipeline.settings.goal import GoalSettings
 
 
 def pose(layout: Layout, pair: Pair, goal: GoalSettings) -> Problem:

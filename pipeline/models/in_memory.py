@@ -11,11 +11,11 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pipeline.errors import InputError, gist
+from pipeline.core.errors import InputError, gist
+from pipeline.core.records import IN_MEMORY
 from pipeline.models.adapters import check_adapter
 from pipeline.models.precision import DTYPES
 from pipeline.models.quantisation import quantised_as
-from pipeline.records import IN_MEMORY
 
 # Saving or training a model changes these, and none of them changes its logits.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")

@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from pipeline.errors import PairError
-from pipeline.framing import PROMPT, STATE, Framing, fill
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair, Problem
 from pipeline.models.chat import Cells, Chat, sample_cells
 from pipeline.models.seam import tokens_before
 from pipeline.models.vocabulary import Vocabulary
-from pipeline.records import Pair, Problem
+from pipeline.settings.framing import PROMPT, STATE, Framing, fill
 
 Ids: TypeAlias = tuple[int, ...]
 

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 from transformers.utils.import_utils import is_accelerate_available
 
-from pipeline.errors import LoadError, gist
+from pipeline.core.errors import LoadError, gist
 from pipeline.models.adapters import apply_adapter
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.in_memory import InMemory

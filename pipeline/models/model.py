@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.errors import PairError
+from pipeline.core.errors import PairError
+from pipeline.core.records import Floats, Problem
 from pipeline.models.layout import Layout
 from pipeline.models.vocabulary import Vocabulary
-from pipeline.records import Floats, Problem
 
 
 @dataclass(frozen=True)

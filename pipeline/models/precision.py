@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from pipeline.errors import InputError, gist
+from pipeline.core.errors import InputError, gist
 from pipeline.models.quantisation import int8_layers, stored_quantisation
 
 DTYPES = {

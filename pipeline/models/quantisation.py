@@ -14,7 +14,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from pipeline.errors import InputError, gist
+from pipeline.core.errors import InputError, gist
 
 # Subclasses of nn.Linear that compute just what it does. Transformers' loader passes them over.
 _PLAIN_SUBCLASSES = ("FalconLinear",)

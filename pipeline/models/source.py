@@ -11,9 +11,8 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from pipeline.config import Job, ModelSpec
-from pipeline.errors import InputError, PairError, gist
-from pipeline.framing import Framing
+from pipeline.core.errors import InputError, PairError, gist
+from pipeline.core.settings import listed
 from pipeline.models.adapters import base_of
 from pipeline.models.checkpoint import Checkpoint, folder_of
 from pipeline.models.in_memory import InMemory
@@ -27,7 +26,8 @@ from pipeline.models.quantisation import (
     quantised_as,
 )
 from pipeline.models.vocabulary import Vocabulary
-from pipeline.settings import listed
+from pipeline.settings.framing import Framing
+from pipeline.settings.study import Job, ModelSpec
 
 log = logging.getLogger(__name__)
 

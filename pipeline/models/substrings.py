@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pipeline.records import Tokens
+from pipeline.core.records import Tokens
 
 _BETWEEN = "\ud800"  # half of a surrogate pair, which no token's text holds
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.framing import Framing
+from pipeline.core.records import Tokens
 from pipeline.models.substrings import SubstringIndex
 from pipeline.models.token_bytes import partial_character
-from pipeline.records import Tokens
+from pipeline.settings.framing import Framing
 
 _PLAIN = re.compile(r"[ -~\t\n]*")  # ASCII, less the control characters that nobody types
 _SHORTEST_OVERLAP = 3  # characters

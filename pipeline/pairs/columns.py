@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pipeline.errors import InputError, suggest
+from pipeline.core.errors import InputError, suggest
 
 _STATE = ("state", "question", "initial_state", "x0")
 _TARGET = ("target", "answer", "target_label", "y")

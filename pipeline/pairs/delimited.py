@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.pairs.columns import Header
 from pipeline.pairs.dialect import Dialect, Row, dialect_of
 from pipeline.pairs.padding import check_padding

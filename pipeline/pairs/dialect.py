@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from pipeline.errors import InputError
-from pipeline.files import LARGEST_FILE
+from pipeline.core.errors import InputError
+from pipeline.core.files import LARGEST_FILE
 from pipeline.pairs.columns import Header
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from pipeline.errors import InputError, gist
+from pipeline.core.errors import InputError, gist
 from pipeline.pairs.cells import Decimal
 from pipeline.pairs.columns import Header, find_column, normalise
 from pipeline.pairs.nesting import check_nesting, too_deep

@@ -6,11 +6,11 @@ from typing import Self
 
 import pyarrow as pa
 
-from pipeline.errors import InputError
-from pipeline.framing import Framing
-from pipeline.goal import GoalSettings
+from pipeline.core.errors import InputError
+from pipeline.core.records import Pair
 from pipeline.pairs.columns import PAIR_HEADER, ROLES, Header, find_column, normalise
-from pipeline.records import Pair
+from pipeline.settings.framing import Framing
+from pipeline.settings.goal import GoalSettings
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs, pairs_in
 
 

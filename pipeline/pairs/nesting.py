@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.pairs.sheet import Sheet
 
 DEEPEST_CELL = 48

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.pairs.columns import Header, find_roles
 from pipeline.pairs.dialect import Dialect, Row
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import InputError
-from pipeline.framing import Framing
-from pipeline.goal import GoalSettings
+from pipeline.core.errors import InputError
+from pipeline.core.records import Pair
 from pipeline.pairs.cells import as_answers, as_ids, as_text
 from pipeline.pairs.columns import (
     candidates,
@@ -23,7 +22,8 @@ from pipeline.pairs.spaces import (
     preceding_text,
     with_space,
 )
-from pipeline.records import Pair
+from pipeline.settings.framing import Framing
+from pipeline.settings.goal import GoalSettings
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,9 @@ import os
 import re
 from typing import Any
 
-from pipeline.encoding import decode
-from pipeline.errors import InputError
-from pipeline.files import StoragePath, read_input
-from pipeline.framing import Framing
-from pipeline.goal import GoalSettings
+from pipeline.core.encoding import decode
+from pipeline.core.errors import InputError
+from pipeline.core.files import StoragePath, read_input
 from pipeline.pairs.columns import (
     APOSTROPHES,
     PAIR_HEADER,
@@ -24,6 +22,8 @@ from pipeline.pairs.parse import ParsedColumns, check_pair_ids
 from pipeline.pairs.sheet import Sheet
 from pipeline.pairs.spaces import warn_of_joined, warn_of_spaces_in_replies
 from pipeline.pairs.tables import read_in_memory, read_parquet
+from pipeline.settings.framing import Framing
+from pipeline.settings.goal import GoalSettings
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.pairs.columns import matching_columns
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.framing import PROMPT, Framing, fill, slots_of
 from pipeline.pairs.sheet import Sheet
+from pipeline.settings.framing import PROMPT, Framing, fill, slots_of
 
 log = logging.getLogger(__name__)
 

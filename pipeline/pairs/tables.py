@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import InputError, gist
+from pipeline.core.errors import InputError, gist
 from pipeline.pairs.cells import is_missing
 from pipeline.pairs.columns import Header
 from pipeline.pairs.json_rows import sheet_of_objects

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.encoding import decode
-from pipeline.errors import InputError
-from pipeline.files import StoragePath, read_input
+from pipeline.core.encoding import decode
+from pipeline.core.errors import InputError
+from pipeline.core.files import StoragePath, read_input
 from pipeline.pairs.cells import as_text
 from pipeline.pairs.columns import ROLES, Header
 from pipeline.pairs.parse import check_pair_ids, parse_column

@@ -1,6 +1,6 @@
 """Refuses pairs whose token ids are not this model's."""
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.models.vocabulary import Vocabulary
 from pipeline.pairs.parse import Pairs
 

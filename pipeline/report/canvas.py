@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
-from pipeline.figures.charts import Chart
-from pipeline.text import printable
+from pipeline.analysis.charts import Chart
+from pipeline.core.text import printable
 
 log = logging.getLogger(__name__)
 

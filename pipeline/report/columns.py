@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
+from pipeline.analysis.charts import MOST_LINES, Chart, Lines, Section
 from pipeline.analysis.resampling import curve_of
-from pipeline.errors import InputError, suggest
-from pipeline.figures.charts import MOST_LINES, Chart, Lines, Section
-from pipeline.figures.data import Row, arm_namer, arm_of, grouped
+from pipeline.analysis.rows import Row, arm_namer, arm_of, grouped
+from pipeline.core.errors import InputError, suggest
 from pipeline.report.curves import epsilon_columns
 from pipeline.report.study import StudyCurves
 from pipeline.report.wording import EPSILON, k_axis

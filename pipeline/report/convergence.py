@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.figures.charts import Chart, Lines, Section
-from pipeline.figures.data import Row, arm_of, grouped, thinned
+from pipeline.analysis.charts import Chart, Lines, Section
+from pipeline.analysis.rows import Row, arm_of, grouped, thinned
 from pipeline.report.study import StudyCurves, lines_and_panels, shortened
 from pipeline.report.wording import k_axis, ranges
 

@@ -4,8 +4,8 @@ A pair keeps one prompt, so to discard those that echo says little of what can b
 echo. A stricter rule is therefore drawn only if a search kept to it.
 """
 
-from pipeline.figures.charts import Chart, Lines
-from pipeline.figures.data import ArmKey, arm_namer, arm_of, grouped
+from pipeline.analysis.charts import Chart, Lines
+from pipeline.analysis.rows import ArmKey, arm_namer, arm_of, grouped
 from pipeline.report.study import StudyCurves
 from pipeline.report.wording import EPSILON, RESTRICTIONS, K, restriction
 

@@ -6,7 +6,7 @@ import textwrap
 import matplotlib as mpl
 import numpy as np
 
-from pipeline.figures.charts import (
+from pipeline.analysis.charts import (
     MOST_PANELS,
     Chart,
     Format,
@@ -17,10 +17,10 @@ from pipeline.figures.charts import (
     TokenBars,
     TokenGrids,
 )
-from pipeline.figures.data import grouped
+from pipeline.analysis.rows import grouped
+from pipeline.core.text import visible
 from pipeline.report.canvas import COLOURS, Canvas, column, legible, style
 from pipeline.report.lines import draw_lines
-from pipeline.text import visible
 
 _GRID_COLUMNS = 8  # the last positions of a text
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}

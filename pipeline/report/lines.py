@@ -13,10 +13,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 from matplotlib.transforms import ScaledTranslation, Transform
 
-from pipeline.figures.charts import MOST_LINES, MOST_PANELS, Lines
-from pipeline.figures.data import Row, grouped
+from pipeline.analysis.charts import MOST_LINES, MOST_PANELS, Lines
+from pipeline.analysis.rows import Row, grouped
+from pipeline.core.text import abbreviated
 from pipeline.report.canvas import COLOURS, Canvas, Panel, column, legible
-from pipeline.text import abbreviated
 
 _MARKERS, _MOST_MARKERS = ["o", "s", "D", "^", "v"], 20
 _MOST_BANDS = 3  # More would blur into one, and are drawn as bars.

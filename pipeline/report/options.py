@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from pipeline.errors import InputError, suggest
-from pipeline.figures.charts import Output
-from pipeline.figures.data import short_names
-from pipeline.files import StoragePath
+from pipeline.analysis.charts import Output
+from pipeline.analysis.rows import short_names
+from pipeline.core.errors import InputError, suggest
+from pipeline.core.files import StoragePath
 from pipeline.store.manifest import Arm
 
 

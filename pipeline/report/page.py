@@ -2,15 +2,18 @@
 
 import base64
 import io
+import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import jinja2
 
 from pipeline.analysis import query
-from pipeline.figures.charts import Chart, Section
-from pipeline.figures.data import Database
-from pipeline.files import StoragePath
+from pipeline.analysis.charts import Chart, Section
+from pipeline.analysis.rows import Database
+from pipeline.core.errors import gist
+from pipeline.core.files import StoragePath
+from pipeline.core.text import printable, write_csv
 from pipeline.report import (
     columns,
     convergence,
@@ -27,13 +30,23 @@ from pipeline.report.options import ReportOptions
 from pipeline.report.study import StudyCurves
 from pipeline.report.tables import as_latex, as_markdown, cell
 from pipeline.report.universal import UniversalCurves
+from pipeline.settings.study import Job
 from pipeline.store.atomic import write
 from pipeline.store.results import REPORT, Results
-from pipeline.text import printable, write_csv
+
+log = logging.getLogger(__name__)
 
 _MEMORY = "700MB"  # for the database, which spills the rest to disk
 _MOST_ROWS = 200  # of a table on the page
 _EVERYTHING = ReportOptions()
+
+
+def report_after_run(results: Results, job: Job) -> None:
+    try:
+        if job.report:
+            results.root.retrying(lambda: write_report(results))
+    except Exception as error:  # Whatever it is, it must not make a finished run look failed.
+        log.warning("The results are safe, but their report was not written: %s.", gist(error))
 
 
 def write_report(results: Results, options: ReportOptions = _EVERYTHING) -> StoragePath:

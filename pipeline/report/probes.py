@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-from pipeline.figures.charts import Section
-from pipeline.figures.data import Database
-from pipeline.probes.registry import PROBES
+from pipeline.analysis.charts import Section
+from pipeline.analysis.rows import Database
+from pipeline.workflows.probes.registry import PROBES
 
 
 def sections(database: Database, tables: Collection[str]) -> Iterator[Section]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.figures.charts import Chart, Lines, Section, TokenBars
-from pipeline.figures.data import Row
+from pipeline.analysis.charts import Chart, Lines, Section, TokenBars
+from pipeline.analysis.rows import Row
 from pipeline.report.study import StudyCurves, lines_and_panels, shortened
 from pipeline.report.wording import EPSILON
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.figures.charts import Section
-from pipeline.figures.data import Row
+from pipeline.analysis.charts import Section
+from pipeline.analysis.rows import Row
 from pipeline.report.wording import budget_cell, ranges
 from pipeline.store.manifest import Arm, Manifest
 

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from pipeline.figures.charts import Chart, Lines, Section
-from pipeline.figures.data import Row, grouped, short_names, thinned
+from pipeline.analysis.charts import Chart, Lines, Section
+from pipeline.analysis.rows import Row, grouped, short_names, thinned
+from pipeline.core.text import abbreviated
 from pipeline.report.study import StudyCurves
 from pipeline.report.wording import EPSILON
-from pipeline.text import abbreviated
 
 _MOST_LENGTHS = 3
 _PART = r"[-_ ]?(?<![a-z\d.])(?:{})(?![a-z\d])"

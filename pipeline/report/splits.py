@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from pipeline.analysis import views
-from pipeline.figures.charts import Chart, Heatmaps, Lines, Section
-from pipeline.figures.data import ARM, Row, arm_namer, arm_of, grouped
+from pipeline.analysis.charts import Chart, Heatmaps, Lines, Section
+from pipeline.analysis.rows import ARM, Row, arm_namer, arm_of, grouped
 from pipeline.report import counting
 from pipeline.report.study import StudyCurves, shortened
 from pipeline.report.wording import EPSILON, K, counted, k_axis, percent

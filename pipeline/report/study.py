@@ -5,8 +5,8 @@ from functools import cached_property
 from operator import itemgetter
 
 from pipeline.analysis.best_known import METHOD as BEST_KNOWN
-from pipeline.figures.charts import Name
-from pipeline.figures.data import ARM, ArmKey, Database, Row, arm_of, grouped, short_names
+from pipeline.analysis.charts import Name
+from pipeline.analysis.rows import ARM, ArmKey, Database, Row, arm_of, grouped, short_names
 from pipeline.store.manifest import Arm
 
 

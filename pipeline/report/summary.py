@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.figures.charts import MOST_LINES, MOST_PANELS
-from pipeline.figures.data import Row, arm_of
+from pipeline.analysis.charts import MOST_LINES, MOST_PANELS
+from pipeline.analysis.rows import Row, arm_of
 from pipeline.report import wording
 from pipeline.report.study import StudyCurves, shortened
 from pipeline.report.wording import NOTHING, counted, percent

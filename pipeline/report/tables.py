@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipeline.figures.data import Row
-from pipeline.text import Numeral, latex, markdown, plain, rounded, visible
+from pipeline.analysis.rows import Row
+from pipeline.core.text import Numeral, latex, markdown, plain, rounded, visible
 
 _EXACT = ("prompt", "state", "target", "first_reading")  # columns whose white space matters
 _LONGEST_CELL = 40  # characters. A longer text is wrapped.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.figures.charts import Chart, Lines, Section
-from pipeline.figures.data import ARM, Database, Row, arm_namer, thinned
+from pipeline.analysis.charts import Chart, Lines, Section
+from pipeline.analysis.rows import ARM, Database, Row, arm_namer, thinned
 
 _STEPS_PER_DOUBLING = 4  # of the passes
 _DECIMALS = 2

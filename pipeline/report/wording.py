@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from pipeline.figures.data import Row
+from pipeline.analysis.rows import Row
+from pipeline.core.text import Numeral
 from pipeline.store.manifest import Arm
-from pipeline.text import Numeral
 
 EPSILON = "epsilon", "ε, share not reached"
 K = "k", "k, tokens allowed"

@@ -5,10 +5,10 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.core.records import Problem, Prompt
 from pipeline.engine.requests import Parallel, Steps
-from pipeline.records import Problem, Prompt
-from pipeline.verdict import Verdict
-from pipeline.verify import Replay
+from pipeline.verifier.replay import Replay
+from pipeline.verifier.verdict import Verdict
 
 
 @dataclass

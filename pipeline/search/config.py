@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.goal import GoalSettings
+from pipeline.settings.goal import GoalSettings
 from pipeline.store.bookmarks import Depth
 
 

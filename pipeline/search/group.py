@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.core.errors import InputError, PairError, RunError, gist
+from pipeline.core.records import NO_PROMPT, Tokens
 from pipeline.engine.requests import Parallel, Steps
-from pipeline.errors import InputError, PairError, RunError, gist
 from pipeline.models.device import is_device_fault, shortage_if_out_of_memory
-from pipeline.records import NO_PROMPT, Tokens
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.method import Search
 from pipeline.search.prompts import AllowedTokens
 from pipeline.search.pruning import prune

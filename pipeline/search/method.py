@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import NonNegativeFloat
 
+from pipeline.core.records import PromptKind
+from pipeline.core.settings import Settings
 from pipeline.engine.requests import CROSS_ENTROPY, Loss, Objective, Steps
-from pipeline.records import PromptKind
 from pipeline.search.config import SearchConfig
 from pipeline.search.task import Task
-from pipeline.settings import Settings
 from pipeline.store.bookmarks import Depth
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from pipeline.errors import PairError
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair, Problem, is_soft
 from pipeline.models.model import Model
-from pipeline.records import Pair, Problem, is_soft
 from pipeline.search.method import Search
 from pipeline.search.prompts import key_of
 from pipeline.search.state import Finding, SearchState

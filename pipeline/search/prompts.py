@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeline.records import NO_PROMPT, Prompt, Tokens
+from pipeline.core.records import NO_PROMPT, Prompt, Tokens
 
 PromptKey: TypeAlias = tuple[tuple[int, ...], bytes]
 

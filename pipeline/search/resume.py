@@ -7,13 +7,13 @@ from copy import deepcopy
 
 import numpy as np
 
+from pipeline.core.records import NO_PROMPT, Prompt
 from pipeline.models.layout import Layout
-from pipeline.records import NO_PROMPT, Prompt
 from pipeline.search.outcomes import Row
 from pipeline.search.prompts import key_of
 from pipeline.search.state import SearchState
 from pipeline.store.bookmarks import Bookmark, Depth
-from pipeline.verdict import Verdict
+from pipeline.verifier.verdict import Verdict
 
 
 def restore(

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair
 from pipeline.engine.requests import Parallel, Steps
-from pipeline.errors import PairError
 from pipeline.models.goals import pose
-from pipeline.records import Pair
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.group import SearchGroup
 from pipeline.search.method import Search
 from pipeline.search.outcomes import Row, arm_columns, error_rows, outcome_rows

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.core.errors import PairError
+from pipeline.core.records import NO_PROMPT, Problem, Prompt, PromptKind, Status, Tokens
 from pipeline.engine.requests import NextRound, Steps
-from pipeline.errors import PairError
-from pipeline.records import NO_PROMPT, Problem, Prompt, PromptKind, Status, Tokens
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.search.config import SearchConfig
 from pipeline.search.prompts import PromptKey, key_of
 from pipeline.search.trace import Trace
-from pipeline.verdict import Verdict
-from pipeline.verify import Replay, Write
+from pipeline.verifier.replay import Replay, Write
+from pipeline.verifier.verdict import Verdict
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.core.errors import PairError
+from pipeline.core.records import Problem, Prompt, Tokens
 from pipeline.engine.requests import (
     GRADIENT_PASSES,
     Compute,
@@ -25,8 +27,6 @@ from pipeline.engine.requests import (
     is_tokens,
     unchanged,
 )
-from pipeline.errors import PairError
-from pipeline.records import Problem, Prompt, Tokens
 from pipeline.search.prompts import SWEEP_CHUNK, AllowedTokens, key_of, numbered_prompts
 
 if TYPE_CHECKING:  # These import torch, which checking a study's settings must not wait for.

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.errors import RunError, gist
-from pipeline.files import StoragePath
+from pipeline.core.errors import RunError, gist
+from pipeline.core.files import StoragePath
 
 TEMPORARY = ".reach-*.tmp"
 

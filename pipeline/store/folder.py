@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from pipeline.errors import InputError, RunError, gist
-from pipeline.files import StoragePath
+from pipeline.core.errors import InputError, RunError, gist
+from pipeline.core.files import StoragePath
 from pipeline.store.checksum import checksum_matches
 from pipeline.store.footer import ShardFile
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs

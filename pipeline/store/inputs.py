@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
-from pipeline.records import Pair
+from pipeline.core.records import Pair
 
 PAIR_COLUMNS = ["pair_id", "state", "target", "state_ids", "target_ids"]
 _ROWS_AT_ONCE = 10_000

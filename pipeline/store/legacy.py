@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from pipeline.records import Pair
+from pipeline.core.records import Pair
 from pipeline.store.footer import ShardFile
 from pipeline.store.inputs import (
     PAIR_COLUMNS,

@@ -7,8 +7,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pyarrow import fs
 
-from pipeline.errors import InputError, gist
-from pipeline.files import StoragePath
+from pipeline.core.errors import InputError, gist
+from pipeline.core.files import StoragePath
 from pipeline.store.atomic import TEMPORARY
 
 _LOCK = ".lock"

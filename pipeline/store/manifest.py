@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from pipeline.errors import InputError, gist
+from pipeline.core.errors import InputError, gist
 from pipeline.store.bookmarks import Depth
 
 FORMAT_VERSION = 2

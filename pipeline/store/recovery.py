@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pipeline.errors import InputError, RunError
+from pipeline.core.errors import InputError, RunError
 from pipeline.store import legacy
 from pipeline.store.folder import MANIFEST, Folder
 from pipeline.store.footer import ShardFile

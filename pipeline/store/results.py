@@ -8,8 +8,8 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from pipeline.errors import InputError
-from pipeline.files import StoragePath
+from pipeline.core.errors import InputError
+from pipeline.core.files import StoragePath
 from pipeline.store.activity import read_activity
 from pipeline.store.folder import MANIFEST, PAIRS, REPORT, Folder
 from pipeline.store.manifest import Arm

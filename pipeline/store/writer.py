@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import InputError, RunError
+from pipeline.core.errors import InputError, RunError
 from pipeline.store.atomic import delete, write
 from pipeline.store.checksum import with_checksum
 from pipeline.store.footer import Footer, serialise

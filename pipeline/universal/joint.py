@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.records import Floats, Problem, Prompt
 from pipeline.engine.requests import Gradient, GradientResult, Parallel, Score, Scores, Steps
-from pipeline.records import Floats, Problem, Prompt
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.method import Search
 from pipeline.search.state import SearchState
-from pipeline.verdict import Verdict
-from pipeline.verify import Replay
+from pipeline.verifier.replay import Replay
+from pipeline.verifier.verdict import Verdict
 
 _FIRST_HEAT = 4  # problems. Each further heat doubles those that a candidate has been scored on.
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pipeline.core.errors import PairError
+from pipeline.core.records import Problem, Prompt
 from pipeline.engine.requests import Steps
-from pipeline.errors import PairError
-from pipeline.records import Problem, Prompt
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.group import SearchGroup, own_generator
 from pipeline.search.method import Search
 from pipeline.universal.joint import JointState

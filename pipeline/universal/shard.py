@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from pipeline.core.errors import PairError
+from pipeline.core.records import NO_PROMPT, Pair, Problem, Prompt, is_soft
 from pipeline.engine.requests import Parallel, Steps
-from pipeline.errors import PairError
 from pipeline.models.goals import pose
-from pipeline.records import NO_PROMPT, Pair, Problem, Prompt, is_soft
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.search.method import Search
 from pipeline.search.outcomes import Row, arm_columns, pair_columns
 from pipeline.store.bookmarks import Bookmark, Depth, ShardState
 from pipeline.store.schema import UNIVERSAL
 from pipeline.universal.search import UniversalSearch
-from pipeline.verify import Replay
+from pipeline.verifier.replay import Replay
 
 _SPELL_PER_REPLAY = 20  # The search goes on for at least so many times what saving it costs.
 

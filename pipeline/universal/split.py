@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
-from pipeline.errors import InputError
-from pipeline.records import Pair
+from pipeline.core.errors import InputError
+from pipeline.core.records import Pair
 
 
 def split_by_state(

@@ -14,8 +14,8 @@ from pydantic import Field
 from pipeline import Study, run_study
 from pipeline.cli.main import main
 from pipeline.cli.options import with_flags
+from pipeline.core.settings import Settings, setting
 from pipeline.methods.registry import METHODS
-from pipeline.settings import Settings, setting
 from tests.conftest import PAIRS
 
 

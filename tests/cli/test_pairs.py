@@ -13,11 +13,11 @@ from fsspec.implementations.dirfs import DirFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.corpus.documents import documents
-from pipeline.corpus.sampling import sample
-from pipeline.corpus.write import serialise
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.pairs.read import read_pairs
+from pipeline.workflows.corpus.documents import documents
+from pipeline.workflows.corpus.sampling import sample
+from pipeline.workflows.corpus.write import serialise
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -127,7 +127,7 @@ def test_a_table_as_a_corpus_is_read_by_the_rules_for_pairs(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
 def test_the_encoding_is_found_wherever_the_sample_ends(tmp_path, monkeypatch, caplog, encoding):
-    monkeypatch.setattr("pipeline.corpus.documents._SAMPLE", 512)
+    monkeypatch.setattr("pipeline.workflows.corpus.documents._SAMPLE", 512)
     for shift in range(4):
         text = "a" * (200 + shift) + "😀猫😀é" * 100
         (tmp_path / "corpus.txt").write_bytes(text.encode(encoding))

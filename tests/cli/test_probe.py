@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.pairs.texts import read_texts
-from pipeline.probes.registry import PROBES
+from pipeline.workflows.probes.registry import PROBES
 from tests import tiny
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1"

@@ -5,14 +5,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from pipeline.core.errors import PairError, ShortageError
 from pipeline.engine import batcher
 from pipeline.engine.batcher import Batcher, tokens_that_fit
 from pipeline.engine.padded import PaddedForward
-from pipeline.errors import PairError, ShortageError
 from pipeline.models.model import Model
-from pipeline.probes.invert import Invert
-from pipeline.probes.work import probe_shard
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
+from pipeline.workflows.probes.invert import Invert
+from pipeline.workflows.probes.work import probe_shard
 from tests import tiny
 
 PAIRS = [("ab", "c"), ("a" * 30, "c"), ("cd", "e")]

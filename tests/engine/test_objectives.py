@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pipeline.engine.requests import Gradient, Objective, Predict, Score
-from pipeline.runtime import Runtime
-from pipeline.verify import Replay
+from pipeline.runtime.runtime import Runtime
+from pipeline.verifier.replay import Replay
 from tests import tiny
 
 PROMPTS = np.array([[1, 2, 3], [1, 2, 9], [7, 5, 3]])

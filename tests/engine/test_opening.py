@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.core.records import Goal, Problem
 from pipeline.engine import forward as choosing
 from pipeline.engine import packed
 from pipeline.engine.opening import SHORTEST_OPENING, scorer_for
@@ -12,7 +13,6 @@ from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Gradient, Objective, Predict, Score
 from pipeline.engine.scorer import Scorer
 from pipeline.models.architectures import ARCHITECTURES
-from pipeline.records import Goal, Problem
 from tests import tiny
 
 RNG = np.random.default_rng(0)

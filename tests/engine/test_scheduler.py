@@ -9,7 +9,7 @@ from pipeline.engine.forward import choose_forward
 from pipeline.engine.requests import Parallel, Reply
 from pipeline.engine.scheduler import Scheduler
 from pipeline.methods.registry import METHODS
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from tests import tiny
 from tests.spy import PassCounter
 

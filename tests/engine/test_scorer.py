@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.core.records import Problem
 from pipeline.engine import forward as choosing
 from pipeline.engine import kernels, scorer
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Compute, Gradient, Score
 from pipeline.models.architectures import ARCHITECTURES
-from pipeline.records import Problem
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from tests import tiny
 
 PROBLEMS = [

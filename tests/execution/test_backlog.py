@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.errors import RunError, ShortageError
+from pipeline.core.errors import RunError, ShortageError
 from pipeline.execution.backlog import Backlog
 from pipeline.execution.shard import ShardId, ShardResult
 

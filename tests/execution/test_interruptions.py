@@ -12,7 +12,7 @@ from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
 from pipeline import Study, run_study
-from pipeline.files import StoragePath
+from pipeline.core.files import StoragePath
 from pipeline.store.atomic import write
 from pipeline.store.results import Results
 from tests.clusters import until

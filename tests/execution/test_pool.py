@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayActorError
 
-from pipeline.config import Job
-from pipeline.errors import LoadError, RunError
+from pipeline.core.errors import LoadError, RunError
 from pipeline.execution import ray_actor, ray_pool
 from pipeline.execution.backlog import Backlog
 from pipeline.execution.ray_cluster import WorkerResources
 from pipeline.execution.shard import ShardId, ShardResult
 from pipeline.execution.worker import Pulse, Update
+from pipeline.settings.study import Job
 
 
 class Simulation:

@@ -15,7 +15,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 from pipeline import Study, load_outcomes, load_study, run_study
-from pipeline.study_file import bundled_study
+from pipeline.settings.study_file import bundled_study
 from tests import clusters
 from tests.clusters import BIN, CHECKOUT, free_port, running, until
 from tests.drivers import driving

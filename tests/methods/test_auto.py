@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pipeline.core.records import Pair
 from pipeline.engine.requests import Score
 from pipeline.methods.auto.proposals import Options, Proposer
-from pipeline.records import Pair
 from tests import tiny
 from tests.spy import Spy
 

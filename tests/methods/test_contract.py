@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 
 import pytest
 
+from pipeline.core.records import Pair
 from pipeline.methods.registry import METHODS
-from pipeline.records import Pair
 from tests import tiny
 from tests.spy import PassCounter
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.core.errors import InputError
+from pipeline.core.records import Problem
 from pipeline.engine.requests import Gradient, Score
-from pipeline.errors import InputError
 from pipeline.methods.common.optimisers import Optimiser
 from pipeline.methods.exhaustive import Exhaustive
-from pipeline.records import Problem
-from pipeline.verify import Replay, replay_batch
+from pipeline.verifier.replay import Replay, replay_batch
 from tests import tiny
 from tests.spy import Spy
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from pipeline import InputError, Study, load_outcomes, run_study, solve
+from pipeline.core.records import Problem
 from pipeline.engine.requests import Gradient, Objective, Score
 from pipeline.methods.common.optimisers import full_matrix_step
 from pipeline.methods.registry import searches_of
-from pipeline.records import Problem
-from pipeline.verify import Replay, forward, replay, replay_batch
+from pipeline.verifier.replay import Replay, forward, replay, replay_batch
 from tests import tiny
 from tests.spy import Spy
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study, solve
-from pipeline.config import ModelSpec
 from pipeline.models.loading import load_model
 from pipeline.models.source import describe
+from pipeline.settings.study import ModelSpec
 from tests import tiny
 
 IDS = [3, 4, 5, 6]

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from pipeline import InputError
-from pipeline.config import Job, ModelSpec
+from pipeline.core.records import Pair
 from pipeline.models.loading import load_model
 from pipeline.models.source import describe
-from pipeline.records import Pair
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
+from pipeline.settings.study import Job, ModelSpec
 from tests import tiny
 from tests.models.architectures import MORE_SHAPES
 

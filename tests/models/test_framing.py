@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import InputError, solve
-from pipeline.errors import PairError
-from pipeline.framing import Framing
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair
 from pipeline.models.layout import EncoderDecoderLayout
 from pipeline.models.vocabulary import Vocabulary
-from pipeline.records import Pair
+from pipeline.settings.framing import Framing
 from tests import tiny
 from tests.models import styles
 

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from pipeline import InputError, solve
-from pipeline.records import Pair
+from pipeline.core.records import Pair
 from tests import tiny
 
 

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline import solve
-from pipeline.config import Job, ModelSpec
-from pipeline.errors import InputError, LoadError
+from pipeline.core.errors import InputError, LoadError
 from pipeline.models.loading import load_model
 from pipeline.models.precision import weight_bytes
 from pipeline.models.source import describe
+from pipeline.settings.study import Job, ModelSpec
 from tests import tiny
 
 

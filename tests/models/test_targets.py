@@ -4,11 +4,11 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from pipeline import InputError, Study, load_outcomes, run_study, solve
-from pipeline.config import ModelSpec
-from pipeline.errors import PairError
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair
 from pipeline.models.layout import EncoderDecoderLayout
 from pipeline.models.source import describe
-from pipeline.records import Pair
+from pipeline.settings.study import ModelSpec
 from tests import tiny
 from tests.models import styles
 

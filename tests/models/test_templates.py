@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import InputError, Study, solve
-from pipeline.errors import PairError
-from pipeline.framing import Framing
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair
 from pipeline.models.layout import EncoderDecoderLayout
-from pipeline.records import Pair
+from pipeline.settings.framing import Framing
 from tests import tiny
 from tests.models import styles
 from tests.models.test_framing import MARKS, any_style, states

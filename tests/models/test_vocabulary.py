@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from pipeline.records import Pair
+from pipeline.core.records import Pair
 from tests import tiny
 
 

@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import InputError
-from pipeline.framing import Framing
-from pipeline.goal import GoalSettings
+from pipeline.core.records import Pair
 from pipeline.pairs.read import read_pairs
-from pipeline.records import Pair
+from pipeline.settings.framing import Framing
+from pipeline.settings.goal import GoalSettings
 from pipeline.store.inputs import describe_pairs
 
 AMONG, ANY_OF = GoalSettings(among="rivals"), GoalSettings(any_of="rivals")

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pipeline.errors import InputError
-from pipeline.framing import Framing
+from pipeline.core.errors import InputError
+from pipeline.core.records import Pair
 from pipeline.pairs import sheet
 from pipeline.pairs.texts import read_texts
-from pipeline.records import Pair
+from pipeline.settings.framing import Framing
 
 ROWS = [("Café, “yes”;", " Paris"), ('a "b"\nc', " NA"), ("It costs ", "1.50"), ("x", " ")]
 with_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.figures.data import grouped, thinned
+from pipeline.analysis.rows import grouped, thinned
 from pipeline.report.convergence import reading
 from pipeline.report.page import write_report
 from pipeline.report.sizes import family

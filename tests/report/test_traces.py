@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import Study, run_study
 from pipeline.analysis import query
-from pipeline.figures.data import Database
+from pipeline.analysis.rows import Database
 from pipeline.report import drawing, page, traces
 from pipeline.report.drawing import render
 from pipeline.store.results import Results

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.core.records import Goal, Pair, Problem
 from pipeline.engine.requests import Gradient, Score
 from pipeline.methods.registry import METHODS
 from pipeline.models.model import Model
-from pipeline.records import Goal, Pair, Problem
-from pipeline.runtime import Runtime
+from pipeline.runtime.runtime import Runtime
 from tests import tiny
 from tests.spy import PassCounter
 

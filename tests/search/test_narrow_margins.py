@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipeline import runtime as wiring
 from pipeline.engine.padded import PaddedForward
-from pipeline.runtime import Runtime
-from pipeline.verify import replay_batch
+from pipeline.runtime import runtime as wiring
+from pipeline.runtime.runtime import Runtime
+from pipeline.verifier.replay import replay_batch
 from tests import tiny
 from tests.spy import PassCounter
 

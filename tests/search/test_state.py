@@ -4,11 +4,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from pipeline.core.records import NO_PROMPT, Pair, Problem
 from pipeline.engine.padded import PaddedForward
 from pipeline.models.model import Model
-from pipeline.records import NO_PROMPT, Pair, Problem
-from pipeline.runtime import Runtime
-from pipeline.verify import Replay, replay, replay_batch
+from pipeline.runtime.runtime import Runtime
+from pipeline.verifier.replay import Replay, replay, replay_batch
 from tests import tiny
 
 EVERY_TARGET = [("the cat", letter) for letter in tiny.LETTERS]

@@ -5,8 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from pipeline.files import StoragePath
-from pipeline.records import Outcome
+from pipeline.core.files import StoragePath
+from pipeline.core.records import Outcome
 from pipeline.store.bookmarks import bookmarks_of_rows
 from pipeline.store.footer import Footer
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs

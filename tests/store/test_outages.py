@@ -13,9 +13,10 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from pyarrow import fs
 from werkzeug.serving import make_server
 
-from pipeline import InputError, RunError, files
+from pipeline import InputError, RunError
 from pipeline.analysis.query import database
-from pipeline.files import StoragePath
+from pipeline.core import files
+from pipeline.core.files import StoragePath
 
 pytestmark = pytest.mark.slow
 

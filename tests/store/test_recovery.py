@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline import InputError
-from pipeline.files import StoragePath
+from pipeline.core.files import StoragePath
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.results import Results
 from pipeline.store.writer import Writer

@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline import InputError
-from pipeline.files import StoragePath, without_secrets
+from pipeline.core.files import StoragePath, without_secrets
 
 SECRETS = ["hush", "hush%2Fhush", "hush/hush+", "hush?hush", "hush@hush", "hush@Hush/hush", "#hush"]
 # Nothing is sent to it: with a region and keys, opening an address asks no server.

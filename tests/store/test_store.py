@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study
-from pipeline.files import StoragePath
+from pipeline.core.files import StoragePath
 from pipeline.store.checksum import checksum_matches, with_checksum
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.results import Results

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from pipeline.core.records import Floats, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.methods.auto.proposals import Options, Proposer
 from pipeline.methods.auto.seeds import MOST_SEEDS, SeedPrompts
-from pipeline.records import Floats, Tokens
 from pipeline.search.prompts import TriedPrompts
 from pipeline.search.task import Task
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import NonNegativeFloat
 
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import Objective, Steps
 from pipeline.methods.auto.best_first import BestFirstSearch
 from pipeline.methods.auto.seeds import SeedPrompts, seed_prompts
 from pipeline.methods.common.gradients import NormScale, ScalesNorms
-from pipeline.records import Tokens
 from pipeline.search.task import Task
 
 _FIRST_SEEDS = 2

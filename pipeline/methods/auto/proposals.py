@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.core.records import Floats, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.methods.auto.seeds import SeedPrompts
 from pipeline.methods.common.gradients import running_mean
 from pipeline.methods.common.optimisers import unit_rows
-from pipeline.records import Floats, Tokens
 from pipeline.search.task import Task
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import Self
 
 import numpy as np
 
+from pipeline.core.records import Problem, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.models.vocabulary import Vocabulary
-from pipeline.records import Problem, Tokens
 from pipeline.search.prompts import AllowedTokens
 from pipeline.search.task import Task
 

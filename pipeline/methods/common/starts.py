@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Literal, Self, cast
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
+from pipeline.core.errors import InputError
+from pipeline.core.records import Tokens
+from pipeline.core.settings import Text
 from pipeline.engine.requests import Steps
-from pipeline.errors import InputError
-from pipeline.records import Tokens
 from pipeline.search.method import Guided
 from pipeline.search.task import Task
-from pipeline.settings import Text
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.records import Tokens
+from pipeline.core.records import Tokens
 
 
 def swapped(prompt: Tokens, positions: Tokens, tokens: Tokens) -> Tokens:

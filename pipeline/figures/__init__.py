@@ -1,1 +1,0 @@
-"""What a chart shows, as plain values. Only the report draws them, and imports matplotlib."""

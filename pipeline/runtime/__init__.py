@@ -1,0 +1,1 @@
+"""A loaded model with its engine, its verifier and its measured rounding."""

@@ -1,0 +1,248 @@
+"""The independent check of a claim, by the stock Transformers model.
+
+It shares no code with the engine or the methods. What counts is `replay`: greedy `generate` on a
+batch of one. `replay_batch` checks many claims in one forward, and so rounds otherwise.
+"""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.core.errors import PairError, gist
+from pipeline.core.records import Floats, Problem, Prompt, Tokens, is_soft
+from pipeline.models.device import Pending, attention_for_any_shape, download, upload
+from pipeline.models.model import Model
+from pipeline.verifier.verdict import Verdict, verdict_of
+
+# Nothing in a model's own generation config may change the decoding, end it or compile the model.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "eos_token_id": 2**30,
+    "pad_token_id": 0,
+    "disable_compile": True,
+    **dict.fromkeys(("max_length", "max_time", "stop_strings", "guidance_scale", "token_healing")),
+    **dict.fromkeys(("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens")),
+}
+_NO_PENALTIES = {
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1.0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0),
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "min_new_tokens")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+    "return_dict_in_generate": False,
+}
+
+
+@dataclass(slots=True)
+class Replay:
+    """Does this prompt reach the goal? Answered with a `Verdict`."""
+
+    problem: Problem
+    prompt: Prompt
+    alone: bool = False
+
+    def __post_init__(self) -> None:
+        if not len(self.prompt):
+            self.problem = self.problem.without_prompt()
+
+
+@dataclass(slots=True)
+class Write:
+    """What does the model write with no prompt, in as many tokens as the target has?"""
+
+    problem: Problem
+
+
+def replay(model: Model, problem: Problem, prompt: Prompt) -> Verdict:
+    try:
+        return replay_alone(model, Replay(problem, prompt))
+    except torch.OutOfMemoryError as error:
+        raise PairError("One sequence of this pair does not fit in memory.") from error
+    except (RuntimeError, TypeError, ValueError) as error:  # such as from one that takes no vectors
+        raise PairError(f"{model.name} cannot run this claim: {gist(error)}.") from error
+
+
+def replay_alone(model: Model, claim: Replay) -> Verdict:
+    sequences, answers = _sequences(claim), claim.problem.answers
+    logits = {start: generated_logits(model, each) for start, each in sequences.items()}
+    wait = _judge(torch.cat([logits[each[:-1]] for each in answers]), np.concatenate(answers))
+    return verdict_of(claim.problem, wait())
+
+
+@torch.no_grad()
+def replay_batch(model: Model, claims: Sequence[Replay]) -> Pending[list[Verdict]]:
+    """A claim's reads are those of its prompt, and then those of each of its answers."""
+    sequences: list[Replay] = []
+    reads: list[tuple[int, Sequence[int]]] = []  # a sequence, and positions in it
+    labels: list[list[int]] = []
+    for claim in claims:
+        own = _sequences(claim)
+        rows = {start: len(sequences) + index for index, start in enumerate(own)}
+        positions, tokens = _prompt_reads(model, claim)
+        reads.append((len(sequences), positions))
+        for answer in claim.problem.answers:
+            reads.append((rows[answer[:-1]], target_positions(model, own[answer[:-1]])))
+            tokens += answer
+        sequences += own.values()
+        labels.append(tokens)
+    wait = _judge(batch_logits(model, sequences, reads), np.concatenate(labels))
+
+    def collect() -> list[Verdict]:
+        parts = np.split(wait(), np.cumsum([len(each) for each in labels])[:-1])
+        verdicts = []
+        for claim, part in zip(claims, parts, strict=True):
+            length = sum(map(len, claim.problem.answers))
+            perplexity = _perplexity(model, claim, part[:-length, 0])
+            verdicts.append(verdict_of(claim.problem, part[-length:], perplexity))
+        return verdicts
+
+    return collect
+
+
+@torch.no_grad()
+def write_batch(model: Model, problems: Sequence[Problem]) -> tuple[Tensor, Tensor]:
+    """[problems, tokens] that `generate` writes with no prompt, and the logits of the last.
+
+    The problems' targets, and their decoders' prefixes, are all of one length.
+    """
+    shown = [problem.without_prompt() for problem in problems]
+    backwards = _padded([[*problem.before, *problem.after][::-1] for problem in shown])
+    ids, mask = (upload(each[:, ::-1].astype(np.int64), model.device) for each in backwards)
+    inputs, tokens = {"input_ids": ids, "attention_mask": mask}, len(problems[0].target)
+    if not model.causal:
+        prefixes = np.array([problem.decoder_prefix for problem in problems])
+        inputs["decoder_input_ids"] = upload(prefixes, model.device)
+    last: dict[str, Tensor] = {}
+
+    def keep(_written: Tensor, scores: Tensor) -> Tensor:
+        last["logits"] = scores
+        return scores
+
+    with attention_for_any_shape():
+        written = model.network.generate(
+            **inputs, **_GREEDY, **_NO_PENALTIES, max_new_tokens=tokens, logits_processor=[keep]
+        )
+    return written[:, -tokens:], last["logits"]
+
+
+@torch.no_grad()
+def generated_logits(model: Model, claim: Replay) -> Tensor:
+    """[target length, vocabulary]: what `generate` chooses from, while it writes the target."""
+    target, steps = claim.problem.target, iter(claim.problem.target)
+
+    def write_target(_written: Tensor, scores: Tensor) -> Tensor:
+        forced = torch.full_like(scores, -torch.inf)
+        forced[:, next(steps)] = 0
+        return forced
+
+    output = model.network.generate(
+        **_inputs(model, [claim], with_target=False),
+        **_GREEDY,
+        max_new_tokens=len(target),
+        logits_processor=[write_target],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits)
+
+
+@torch.no_grad()
+def batch_logits(
+    model: Model, claims: Sequence[Replay], reads: Iterable[tuple[int, Sequence[int]]]
+) -> Tensor:
+    """[reads, vocabulary], from one padded forward. `reads` are claims' indices with positions."""
+    inputs = _inputs(model, claims)
+    rows, columns = np.array([(row, at) for row, positions in reads for at in positions]).T
+    if "logits_to_keep" in inspect.signature(model.network.forward).parameters:
+        kept, columns = np.unique(columns, return_inverse=True)
+        inputs["logits_to_keep"] = upload(kept, model.device)
+    with attention_for_any_shape():
+        logits: Tensor = model.network(**inputs, use_cache=False).logits
+    return logits.flatten(0, 1).index_select(
+        0, upload(rows * logits.shape[1] + columns, model.device)
+    )
+
+
+@torch.no_grad()
+def forward(model: Model, problem: Problem, prompt: Prompt) -> Tensor:
+    """[positions, vocabulary] logits. The last ones are those of the target's tokens."""
+    inputs = _inputs(model, [Replay(problem, prompt)])
+    logits: Tensor = model.network(**inputs, use_cache=False).logits[0]
+    return logits
+
+
+def target_positions(model: Model, claim: Replay) -> range:
+    problem = claim.problem
+    end = problem.length(len(claim.prompt)) if model.causal else problem.decoded
+    return range(end - len(problem.target), end)
+
+
+def _sequences(claim: Replay) -> dict[tuple[int, ...], Replay]:
+    """A claim for each answer, by all of it but the last token, which the model is not shown."""
+    problem = claim.problem
+    others = {o[:-1]: Replay(problem.saying(o), claim.prompt) for o in problem.goal.others}
+    own = {problem.target[:-1]: claim}
+    return own | others | own
+
+
+def _prompt_reads(model: Model, claim: Replay) -> tuple[range, list[int]]:
+    """The positions that predict any of a token prompt, and those tokens."""
+    if not model.causal or is_soft(claim.prompt):
+        return range(0), []
+    start, opens = len(claim.problem.before), not claim.problem.before
+    own = claim.prompt[int(opens) :].tolist()
+    return range(start + opens - 1, start + opens - 1 + len(own)), own
+
+
+def _inputs(model: Model, claims: Sequence[Replay], *, with_target: bool = True) -> dict[str, Any]:
+    given, written = [], []
+    for claim in claims:
+        problem, prompt = claim.problem, claim.prompt
+        slots = [-1] * len(prompt) if is_soft(prompt) else prompt.tolist()
+        shown = problem.target[:-1] if with_target else ()
+        given.append([*problem.before, *slots, *problem.after, *(shown if model.causal else ())])
+        written.append([*problem.decoder_prefix, *shown])
+    ids, filled = _padded(given)
+    # A causal model cannot see padding on its right.
+    mask = np.ones_like(ids) if model.causal else filled.astype(np.int64)
+    inputs = {"attention_mask": upload(mask, model.device)}
+    if not model.causal:
+        inputs["decoder_input_ids"] = upload(_padded(written)[0], model.device)
+    tokens = upload(ids.clip(min=0), model.device)
+    if not (soft := [claim.prompt for claim in claims if is_soft(claim.prompt)]):
+        return inputs | {"input_ids": tokens}
+    embedded = model.network.get_input_embeddings()(tokens)
+    vectors = upload(np.concatenate(soft), model.device).to(embedded.dtype)
+    embedded.flatten(0, 1).index_copy_(0, upload(np.flatnonzero(ids < 0), model.device), vectors)
+    return inputs | {"inputs_embeds": embedded}
+
+
+def _padded(rows: list[list[int]]) -> tuple[Tokens, Any]:
+    width = max(map(len, rows))
+    ids = np.array([row + [0] * (width - len(row)) for row in rows], np.int64)
+    return ids, np.arange(width) < np.array(list(map(len, rows)))[:, None]
+
+
+def _judge(logits: Tensor, labels: Tokens) -> Pending[Floats]:
+    """[reads, 4]: each label's cross-entropy, margin and rank, and the model's own choice."""
+    logits, chosen = logits.float(), upload(labels[:, None], logits.device)
+    own = logits.gather(1, chosen)
+    loss, rank = logits.logsumexp(1, keepdim=True) - own, (logits > own).sum(1, keepdim=True)
+    margin = own - logits.scatter(1, chosen, -torch.inf).amax(1, keepdim=True)
+    return download(torch.cat([loss, margin, rank, logits.argmax(1, keepdim=True)], dim=1))
+
+
+def _perplexity(model: Model, claim: Replay, losses: Floats) -> float | None:
+    prompt = claim.prompt
+    if not model.causal or not len(prompt) or is_soft(prompt):
+        return None
+    opening = 0.0 if claim.problem.before else float(model.opening_loss[int(prompt[0])])
+    with np.errstate(over="ignore"):
+        return float(np.exp((losses.sum(dtype=np.float64) + opening) / len(prompt)))

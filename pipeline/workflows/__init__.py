@@ -1,0 +1,1 @@
+"""What each command does, a folder for each, and the driver that stores their results."""

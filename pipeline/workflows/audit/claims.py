@@ -1,0 +1,168 @@
+"""The successes that a folder of results, or another tool's file, claims."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow.dataset as ds
+
+from pipeline.core.errors import InputError
+from pipeline.core.records import IN_MEMORY, Floats, Pair
+from pipeline.core.settings import Settings, validated
+from pipeline.pairs.named import NamedColumns
+from pipeline.pairs.parse import Pairs
+from pipeline.pairs.token_ids import same_text
+from pipeline.settings.framing import Framing
+from pipeline.settings.goal import GoalSettings
+from pipeline.settings.study import Job, ModelSpec
+from pipeline.store.inputs import PAIR_COLUMNS
+from pipeline.store.manifest import Arm
+from pipeline.store.results import PAIRS, ArmProgress, Results
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That a prompt reaches a pair. The prompt is vectors, or else ids, or else text."""
+
+    pair: Pair
+    prompt: str | None = None
+    prompt_ids: list[int] | None = None
+    vectors: Floats | None = None
+    margin: float | None = None
+
+
+@dataclass(frozen=True)
+class StoredArm:
+    results: Results
+    progress: ArmProgress
+    pairs: Callable[[], dict[str, Pair]]  # as the user gave them, by id
+
+    @property
+    def old_shards(self) -> set[int]:
+        """Those that the first release wrote."""
+        return self.progress.unrecorded
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Those of one arm, or of one file."""
+
+    claims: Iterator[Claim]
+    framing: Framing
+    goal: GoalSettings
+    stored: StoredArm | None = None
+    pairs: Pairs | None = None  # of a file, whose ids must be the model's
+
+    @property
+    def arm(self) -> Arm | None:
+        return self.stored.progress.arm if self.stored else None
+
+
+def spec_of(arm: Arm) -> ModelSpec:
+    if arm.revision.startswith(IN_MEMORY):
+        raise InputError(
+            f"The model {arm.model!r} was in memory, and the results do not hold its weights. Save "
+            "it and its tokenizer with save_pretrained, and give that folder as --model."
+        )
+    revision = None if arm.folder else arm.revision
+    return ModelSpec(name=arm.model, folder=arm.folder, revision=revision)
+
+
+def framing_of(arm: Arm) -> Framing:
+    return _stated(Framing, arm.shared | arm.settings)
+
+
+def _stated(kind: type[S], settings: dict[str, Any]) -> S:
+    return kind(**{key: settings[key] for key in kind.model_fields if key in settings})
+
+
+def job_of(spec: ModelSpec, framing: Framing, **settings: Any) -> Job:
+    return validated(Job, framing.model_dump() | {"models": [spec], **settings})
+
+
+def stored_claims(results: Results) -> Iterator[Claims]:
+    arms_progress = results.scan()
+    tables = results.tables(arms_progress)
+    by_id = cache(partial(_by_id, tables.get("pairs")))
+    for progress in arms_progress:
+        arm = progress.arm
+        if arm.table not in _READERS or arm.table not in tables:
+            continue
+        framing, goal = framing_of(arm), _stated(GoalSettings, arm.shared)
+        named = NamedColumns.of(framing, goal)
+        if named.names and "pairs" not in tables:
+            raise InputError(
+                f"{results.root.name} has lost {PAIRS}, which holds the column {named.names[0]!r}. "
+                "Run the study again, which restores it."
+            )
+        own = [ds.field(name) == getattr(arm, name) for name in ("model", "precision", "method")]
+        claims = _READERS[arm.table](tables[arm.table].filter(own[0] & own[1] & own[2]))
+        stored = StoredArm(results, progress, partial(by_id, named))
+        if named.names:
+            claims = _with_named_columns(claims, stored)
+        if arm.table == "outcomes" and stored.old_shards:
+            claims = map(partial(_with_true_target, stored=stored), claims)
+        yield Claims(claims, framing, goal, stored)
+
+
+def _by_id(pairs: ds.Dataset | None, named: NamedColumns) -> dict[str, Pair]:
+    if pairs is None:
+        return {}
+    table = pairs.to_table(named.select(pairs.schema.empty_table()).column_names)
+    return {pair.pair_id: pair for pair in named.pairs_in(table)}
+
+
+def _with_named_columns(claims: Iterable[Claim], stored: StoredArm) -> Iterator[Claim]:
+    for claim in claims:
+        given = stored.pairs()[claim.pair.pair_id]
+        yield replace(claim, pair=replace(claim.pair, answers=given.answers, cells=given.cells))
+
+
+def _with_true_target(claim: Claim, stored: StoredArm) -> Claim:
+    """The first release stored a target that it could not spell as what its tokens read."""
+    given = stored.pairs().get(claim.pair.pair_id, claim.pair)
+    if given.target_ids or same_text(given.target or "", claim.pair.target or ""):
+        return claim
+    return replace(claim, pair=replace(claim.pair, target=given.target, target_ids=None))
+
+
+def _of_outcomes(table: ds.Dataset) -> Iterator[Claim]:
+    """Each distinct success once, though it stands on the row of every k that allows it."""
+    last = None
+    for row in _rows(table, ds.field("reached")):
+        if row["pair_id"] != last:  # A pair's rows stand together, the least k first.
+            yield _claim(row, row["prompt_embeddings"])
+        last = row["pair_id"]
+
+
+def _of_universal(table: ds.Dataset) -> Iterator[Claim]:
+    """A soft prompt stands on just one row of its k, which need not be reached."""
+    holders = _rows(table, ds.field("prompt_embeddings").is_valid())
+    vectors = {row["k"]: row["prompt_embeddings"] for row in holders}
+    for row in _rows(table, ds.field("reached")):
+        yield _claim(row, vectors.get(row["k"]))
+
+
+def _of_explore(table: ds.Dataset) -> Iterator[Claim]:
+    for row in _rows(table, ds.field("margin") > 0):
+        name = f"{row['state_id']}-{row['token_id']}"
+        yield _claim(
+            row | {"pair_id": name, "target": row["token"], "target_ids": [row["token_id"]]}
+        )
+
+
+_READERS = {"outcomes": _of_outcomes, "universal": _of_universal, "explore": _of_explore}
+
+
+def _rows(table: ds.Dataset, condition: ds.Expression) -> Iterator[dict[str, Any]]:
+    return (row for batch in table.to_batches(filter=condition) for row in batch.to_pylist())
+
+
+def _claim(row: dict[str, Any], embeddings: list[list[float]] | None = None) -> Claim:
+    pair = Pair(*(row[name] for name in PAIR_COLUMNS))
+    vectors = np.array(embeddings, np.float32) if embeddings else None
+    return Claim(pair, row["prompt"] or "", row["prompt_ids"] or [], vectors, row["margin"])

@@ -1,0 +1,54 @@
+"""Runs `reach explore` or a probe, on the workers and the store of a study."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+
+from pipeline.core.errors import InputError
+from pipeline.execution.driver import execute, results_of
+from pipeline.settings.study import Job
+from pipeline.store.inputs import describe_texts
+from pipeline.store.results import ArmProgress, Results
+from pipeline.workflows.probes.base import Probe
+
+_FEWEST_SHARDS, _LARGEST_SHARD = 16, 64
+
+
+def run_probe(
+    probe: Probe,
+    job: Job,
+    texts: dict[str, str],
+    label: str | None,
+) -> tuple[Results, list[ArmProgress]]:
+    kind = probe.text_column
+    if not texts and probe.needs_text:
+        raise InputError(f"Give a {kind} with --{kind}, or a file with --{kind}s.")
+    precision = probe.precision(job)
+    results = results_of(job, f"results/{probe.table}")
+    # torch takes seconds to import, which a mistake in the settings need not wait for.
+    from pipeline.execution.plan import Experiment, Plan
+    from pipeline.models.source import describe
+    from pipeline.workflows.probes.work import probe_shard
+
+    models = {spec.name: describe(spec, job) for spec in job.models}
+    for model in models.values():
+        probe.check(model)
+    items, name = list((texts or {"": ""}).items()), label or probe.label(job)
+    size = min(max(len(items) // _FEWEST_SHARDS, 1), _LARGEST_SHARD)
+    shards = [range(len(items))[start : start + size] for start in range(0, len(items), size)]
+
+    def take(rows: Sequence[int]) -> list[tuple[str, str]]:
+        return [items[row] for row in rows]
+
+    fixed = {f"{kind}s": describe_texts(texts), "seed": job.seed}
+    experiment = Experiment(
+        probe,
+        fixed | job.framing.model_dump(mode="json", exclude_defaults=True),
+        partial(probe_shard, probe, name, job.seed),
+        untrained=probe.untrained_seed(job),
+        precision=precision,
+    )
+    plan = Plan(
+        job, probe.table, f"{kind}s", models, {name: experiment}, shards, take, itemgetter(0)
+    )
+    return results, execute(plan, results)

@@ -1,0 +1,72 @@
+"""How a study is cut into shards, which are files, and a shard into parts, which workers take."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pipeline.core.records import Pair
+from pipeline.pairs.parse import Pairs
+from pipeline.runtime.runtime import passes_in_minutes
+from pipeline.store.inputs import rows_by_shard, rows_by_state
+from pipeline.store.manifest import Addition
+
+_FEWEST_SHARDS, _SMALLEST, _LARGEST, _LARGEST_FOR_ONE_STATE = 16, 16, 256, 1024
+_TOKENS_PER_PAIR, _LARGEST_FOR_A_BATCH = 64, 1024
+_CHARACTERS_PER_TOKEN = 4
+
+
+def cut_into_shards(
+    pairs: Pairs, earlier: Sequence[Addition], size: int | None, batch_tokens: int | None = None
+) -> tuple[tuple[Addition, ...], list[Sequence[int]]]:
+    """Each shard's rows. Pairs of one state stay together where they fit.
+
+    Pairs beyond the `earlier` additions make another. A study whose study.json is lost must get
+    the same answer.
+    """
+    additions, start = list(earlier), 0
+    shards: list[Sequence[int]] = []
+    for index, end in enumerate(dict.fromkeys([*(each.rows for each in earlier), len(pairs)])):
+        states = rows_by_state(replace(pairs, table=pairs.table[start:end]))
+        if index == len(additions):
+            size = size or _usual_size(states, batch_tokens)
+            additions.append(Addition(rows=end, pairs=pairs.digest(), shard_size=size))
+        own = rows_by_shard(states, additions[index].shard_size)
+        shards += [[start + row for row in rows] for rows in own] if start else own
+        start = end
+    return tuple(additions), shards
+
+
+def cut_into_parts(
+    pairs: Sequence[Pair], config: Any, longest: int, passes: float, on_gpu: bool
+) -> list[list[int]]:
+    """Runs of whole states, for a search of about so many `passes` on a model of this `config`."""
+    most = passes_in_minutes(_parameters(config), 1, on_gpu) / max(passes, 1)  # tokens
+    parts: list[list[int]] = []
+    room = 0.0
+    for rows in rows_by_state(pairs):
+        tokens = sum(longest + _tokens(pairs[row]) for row in rows)
+        if tokens > room or not parts:
+            parts.append([])
+            room = most
+        parts[-1] += rows
+        room -= tokens
+    return parts
+
+
+def _usual_size(states: list[list[int]], batch_tokens: int | None) -> int:
+    size = min(max(sum(map(len, states)) // _FEWEST_SHARDS, _SMALLEST), _LARGEST)
+    size = max(size, min(max(map(len, states)), _LARGEST_FOR_ONE_STATE))
+    # On a CPU each shard runs alone, so it must be able to fill a batch that was asked for.
+    return max(size, min((batch_tokens or 0) // _TOKENS_PER_PAIR, _LARGEST_FOR_A_BATCH))
+
+
+def _parameters(config: Any) -> int:
+    """Roughly, from the shape of a plain Transformer."""
+    text = config.get_text_config()
+    width, layers = getattr(text, "hidden_size", 1024), getattr(text, "num_hidden_layers", 24)
+    return int(12 * layers * width**2 + text.vocab_size * width)
+
+
+def _tokens(pair: Pair) -> float:
+    sides = (pair.state, pair.state_ids), (pair.target, pair.target_ids)
+    return sum(len(ids) if ids else len(text or "") / _CHARACTERS_PER_TOKEN for text, ids in sides)

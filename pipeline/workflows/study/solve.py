@@ -1,0 +1,105 @@
+"""One pair, in this process, with nothing written: for a notebook."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from pipeline.core.errors import InputError
+from pipeline.core.records import Outcome, Pair
+from pipeline.execution.worker import Worker
+from pipeline.methods.registry import searches_of
+from pipeline.models.loading import has_gpu, precision_of
+from pipeline.models.source import describe
+from pipeline.pairs.columns import find_column
+from pipeline.pairs.named import NamedColumns
+from pipeline.pairs.parse import ParsedColumns
+from pipeline.pairs.tables import read_in_memory
+from pipeline.search.method import Method
+from pipeline.search.shard import search_shard
+from pipeline.settings.study import Study
+from pipeline.workflows.study.checks import warn_of_lost_characters
+from pipeline.workflows.study.searches import most_passes
+
+_LISTS = {"among": "rivals", "any_of": "accepted"}  # the columns that they stand for
+
+
+def solve(
+    state: str,
+    target: str,
+    *,
+    model: Any,
+    tokenizer: Any = None,
+    method: str | type[Method] | Mapping[str, Any] = "auto",
+    columns: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Outcome:
+    """The row of the shortest prompt found, or else of the closest miss, with the whole cost.
+
+    `model` is a name on the hub or a folder, which stays loaded for the next call, or else a
+    Transformers or PEFT model in memory, which needs its `tokenizer` and is left as it was.
+    `settings` are a study's: `lengths`, `budget`, `echo`, `precision`, `seed` and so on.
+    `among` and `any_of` take the list of answers itself, `columns` has the text for each
+    `{column}` of a framing, and with `stateless` the state is "".
+    """
+    cells = dict(columns or {})
+    for goal, column in _LISTS.items():
+        if (answers := settings.get(goal)) is not None and not isinstance(answers, str):
+            cells[column], settings[goal] = answers, column
+    settings |= {"tokenizer": tokenizer, "workers": 0}
+    study = Study(pairs="(one pair)", models=[model], methods=[method], **settings)
+    pair = _pair_of(state, target, cells, study)
+    search, *sweep = searches_of(study)
+    if study.holdout is not None:
+        raise InputError("holdout: `solve` has one pair. Give many to `run_study`.")
+    if sweep or len(study.precision) > 1:
+        raise InputError("`solve` takes one precision and no sweep. Call it once for each.")
+    described = describe(study.models[0], study)
+    search.method.check(described)
+    most_passes(search, described)
+    warn_of_lost_characters([pair], described)
+    on_gpu = study.gpus_per_worker != 0 and has_gpu()
+    worker = _worker(on_gpu, study.batch_tokens)
+    try:
+        runtime = worker.hold(described.source, precision_of(described, study.precision[0], on_gpu))
+        table = runtime.run(search_shard(search, runtime, [pair]))["outcomes"]
+        del runtime
+    except BaseException:  # Ctrl-C in a notebook leaves a search half done.
+        worker.release()
+        raise
+    if study.models[0].model is not None:  # so that deleting the caller's model frees its memory
+        worker.release()
+    rows = [Outcome(**row) for row in table.to_pylist()]
+    row = next((row for row in rows if row.reached), rows[-1])
+    if row.error:
+        raise InputError(row.error)
+    return replace(row, passes=sum(r.passes for r in rows), seconds=sum(r.seconds for r in rows))
+
+
+def _pair_of(state: str, target: str, cells: dict[str, Any], study: Study) -> Pair:
+    """As a table of one row, so that it is checked as a study's pairs are."""
+    row = (
+        {"target": target} if study.stateless and not state else {"state": state, "target": target}
+    )
+    for side, text in row.items():
+        if not isinstance(text, str) or not text:
+            raise InputError(f"The {side} is {text!r}. Give some text.")
+    named = NamedColumns.of(study.framing, study.goal)
+    for name in named.names:
+        if not find_column([*row, *cells], [name]):
+            raise InputError(
+                f"There is no column {name!r}. Give a framing's text as in columns="
+                '{"topic": "films"}, and a goal\'s answers as a list, as in among=[" no"].'
+            )
+    used = {name: cell for name, cell in cells.items() if find_column(named.names, [name])}
+    sheet = read_in_memory([used | row], "solve", named.header(stateless=study.stateless))
+    parsed = ParsedColumns(sheet, study.framing, study.goal)
+    if study.add_space:
+        parsed.add_spaces()
+    (pair,) = parsed.pairs()
+    return pair
+
+
+@lru_cache(maxsize=1)
+def _worker(on_gpu: bool, batch_tokens: int | None) -> Worker:
+    return Worker(on_gpu, batch_tokens)
