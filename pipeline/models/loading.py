@@ -102,6 +102,7 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
             location,
             dtype=float_type(config, precision, on_gpu),
             output_loading_info=True,
+            use_kernels=False,  # On CUDA, Transformers would swap in layers from the hub.
             **options,
         )
     if missing := sorted(report["missing_keys"]):
