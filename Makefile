@@ -7,10 +7,11 @@ run: .venv/installed
 	$(BIN)/reach run
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cuda"
+	$(BIN)/pytest --numprocesses 2 -m cuda
 
 quick: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 -m "not (slow or ray)"
+	$(BIN)/pytest --numprocesses 2 -m "not (slow or ray or cuda)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+import simulated_gpu
 import torch
 
 from pipeline.runtime.runtime import Runtime
@@ -17,12 +18,19 @@ PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for t
 
 
 def pytest_configure(config):
+    # It cannot be undone, and would change what other tests see.
+    if config.option.markexpr == "cuda" and not torch.cuda.is_available():
+        simulated_gpu.install()
     if config.pluginmanager.hasplugin("hypothesispytest"):  # A bare GPU host has none.
         from hypothesis import settings
 
         seeded = {"derandomize": True, "deadline": None, "max_examples": 60, "database": None}
         settings.register_profile("seeded", **seeded)
         settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}"
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -47,7 +55,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, or `-m cuda` to simulate one")
 
 
 @pytest.fixture(scope="session")
