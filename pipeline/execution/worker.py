@@ -18,6 +18,7 @@ from pipeline.engine.scheduler import Coroutine
 from pipeline.execution.shard import Shard, ShardId, ShardResult
 from pipeline.models.device import describe_device, require_gpu, shortage_if_out_of_memory
 from pipeline.models.loading import load_model
+from pipeline.models.modes import standard_modes
 from pipeline.models.source import Source
 from pipeline.runtime.runtime import Runtime
 from pipeline.store.bookmarks import ShardState
@@ -73,6 +74,7 @@ class Worker:
         self._shard_load = 1  # of the last one
         self._passes, self._loading = 0.0, False
 
+    @standard_modes()
     def work(self, shards: Sequence[Shard] = ()) -> Update:
         """Takes these shards too, and works until one ends or it is time to tell or ask."""
         self._queued += shards
@@ -94,6 +96,7 @@ class Worker:
         done = sum(each.state.done - each.state.saved for each in list(self._running.values()))
         return Pulse(done, self._passes, Batcher.batches_run, self._loading)
 
+    @standard_modes()
     def hold(self, source: Source, precision: str) -> Runtime:
         """The model, loaded in place of any other."""
         if (source, precision) not in self._held:

@@ -16,6 +16,7 @@ from pipeline.models.adapters import apply_adapter
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.in_memory import InMemory
 from pipeline.models.model import Model
+from pipeline.models.modes import standard_modes
 from pipeline.models.precision import DTYPES, auto_class, float_type, half_precision, skeleton
 from pipeline.models.quantisation import check_int8, fit_for_search, quantised_as, quantising
 from pipeline.models.source import ModelInfo, Source, read_config, read_layout
@@ -29,6 +30,7 @@ def auto_precision(config: Any, on_gpu: bool) -> str:
     return quantised_as(config) or (half_precision(config) if on_gpu else "fp32")
 
 
+@standard_modes()
 def load_model(source: Source, precision: str, on_gpu: bool) -> Model:
     """A model that is in memory stays on its own device."""
     transformers_logging.disable_progress_bar()

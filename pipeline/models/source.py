@@ -17,6 +17,7 @@ from pipeline.models.adapters import base_of
 from pipeline.models.checkpoint import Checkpoint, folder_of
 from pipeline.models.in_memory import InMemory
 from pipeline.models.layout import EncoderDecoderLayout, Layout
+from pipeline.models.modes import standard_modes
 from pipeline.models.precision import skeleton
 from pipeline.models.quantisation import (
     by_bitsandbytes,
@@ -82,6 +83,7 @@ class ModelInfo:
         return self.layout.vocabulary
 
 
+@standard_modes()
 def describe(spec: ModelSpec, job: Job | None = None) -> ModelInfo:
     """Reads the model's configuration and tokenizer, and refuses a model that cannot be used."""
     job = job or Job(models=(spec,), workers=0)

@@ -17,6 +17,7 @@ from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.scorer import Scorer
 from pipeline.models.device import Pending, download
 from pipeline.models.model import Model
+from pipeline.models.modes import standard_modes
 from pipeline.runtime.self_check import check_model, pads_on_the_left
 from pipeline.verifier.replay import Replay, Write, replay_alone, replay_batch, write_batch
 from pipeline.verifier.verdict import Verdict
@@ -69,6 +70,7 @@ class Runtime:
         """For sequences of so many tokens."""
         return passes_in_minutes(self.model.parameters, tokens, self.model.device.type == "cuda")
 
+    @standard_modes()
     def run(self, steps: Steps[Any]) -> Any:
         return self.scheduler.run(steps)
 
