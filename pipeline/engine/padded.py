@@ -39,13 +39,15 @@ class EncoderDecoderForward:
         given = np.arange(encoded.max()) < encoded
         written = np.arange(batch.decoded.max()) < batch.decoded[:, None]
         columns = np.where(written, encoded + np.arange(written.shape[1]), encoded)
+        # Transformers would wait for the device to see whether a 2-D mask hides anything.
+        dtype, hidden = self.network.dtype, upload(~given[:, None, None], self.network.device)
         return logits_at(
             self.network,
             np.where(given, batch.ids[:, : given.shape[1]], 0),
             np.flatnonzero(batch.slots[:, : given.shape[1]]),
             vectors,
             np.flatnonzero(np.take_along_axis(batch.read, columns, 1) & written),
-            attention_mask=upload(given.astype(np.int64), self.network.device),
+            attention_mask=hidden.to(dtype) * torch.finfo(dtype).min,
             decoder_input_ids=upload(
                 np.take_along_axis(batch.ids, columns, 1), self.network.device
             ),

@@ -27,8 +27,8 @@ def download(tensor: Tensor) -> Pending[NDArray[Any]]:
     """Queues the copy now, so that waiting for it does not wait for work that is queued later."""
     if tensor.is_cpu:
         return tensor.numpy
-    on_host, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-    arrived.record()
+    on_host = tensor.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(tensor.device).record_event()
 
     def wait() -> NDArray[Any]:
         arrived.synchronize()

@@ -105,16 +105,18 @@ def quantising(skeleton: Any) -> Iterator[BitsAndBytesConfig]:
 
 
 def fit_for_search(network: Any) -> None:
-    """Turns off two of bitsandbytes' defaults.
+    """Makes bitsandbytes' layers give the same logits in any batch, and give gradients.
 
     int8's outliers are picked over a whole batch, so with any threshold but 0 a sequence's logits
     would depend on its neighbours and on its own later tokens, and no success would replay.
+    Its quantiser for CUDA ignores strides, and Mamba hands it a transposed input.
     On a CPU with bf16, a 4-bit layer repacks its weights for a kernel that has no gradient.
     """
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     for layer in network.modules():
         if hasattr(getattr(layer, "state", None), "threshold"):
             layer.state.threshold = 0.0
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
 
