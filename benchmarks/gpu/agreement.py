@@ -1,5 +1,6 @@
 """Every method in every precision, on a tiny model, against plain Transformers code."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,28 @@ _TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.6, "int8": 0.6}  # of a loss
 _LEAST_COSINE = 0.9  # between two gradients
 
 
-def check_every_method(source: Source, gpu: bool) -> int:
+def is_skipped(precision: str) -> bool:
+    """Whether an optional package is missing, which alone excuses a check. Says so, if it is."""
+    needed = ("bitsandbytes", "accelerate") if precision == "int8" else ()
+    if missing := [name for name in needed if not find_spec(name)]:
+        print(f"{precision} is skipped, as this host lacks {' and '.join(missing)}.")
+    return bool(missing)
+
+
+def check_every_method(source: Source, gpu: bool, pair_count: int) -> int:
     """Prints a line for each precision, and gives the number of checks that failed."""
     failures, worker = 0, Worker(gpu, overlap=True)
     for precision, tolerance in _TOLERANCES.items():
+        if is_skipped(precision):
+            continue
         try:
             runtime = worker.hold(source, precision)
         except (InputError, RunError) as error:
-            print(f"{precision} cannot run here: {error}")
+            print(f"{precision} failed to run: {error}")
+            failures += 1
             continue
         faults, held = _engine_faults(runtime, tolerance), 0
-        pairs = planted_pairs(runtime.model, 8 if gpu else 4)
+        pairs = planted_pairs(runtime.model, pair_count)
         for name in METHODS:
             study = Study(pairs="-", models="-", methods=name, lengths=[1, 3], budget=40)
             tables = runtime.run(search_shard(searches_of(study)[0], runtime, pairs))

@@ -1,6 +1,7 @@
 """What the engine is set beside: a large matrix product, and GCG as it is usually written."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -9,13 +10,18 @@ from pipeline.engine.requests import GRADIENT_PASSES
 from pipeline.models.model import Model
 
 _K, _STATE, _TOP = 6, 16, 256
+_SIZES = (1024, 2048, 4096, 8192, 16384)  # of square matrices
+_LONG_ENOUGH = 0.05  # seconds for one product, after which a slow device is spared larger ones
 
 
 def matmul_rate(gpu: bool) -> float:
     """Operations a second, in fp16 on a GPU and fp32 on a CPU."""
-    size = 16384 if gpu else 2048
-    square = torch.randn(size, size, device="cuda").half() if gpu else torch.randn(size, size)
-    return 2 * size**3 / _seconds(lambda: square @ square, 20 if gpu else 2)
+    for size in _SIZES:
+        square = torch.randn(size, size, device="cuda").half() if gpu else torch.randn(size, size)
+        product = partial(torch.mm, square, square)
+        if _seconds(product, 1) > _LONG_ENOUGH:
+            break
+    return 2 * size**3 / _seconds(product, 20 if size == _SIZES[-1] else 2)
 
 
 def stock_gcg_rate(model: Model) -> float:

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from pipeline.core.records import Pair
 from pipeline.engine.batch import Batch
@@ -100,7 +100,10 @@ def _results(worker: Worker, shards: list[Shard], deadline: float) -> Iterator[S
 def _busy_share(worker: Worker, shards: list[Shard], model: Model) -> float:
     """Until the first shard to end after some seconds. The worker is then left unfinished."""
     gpu = model.device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as profiler:
+    activity = ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU
+    if activity not in supported_activities():
+        return math.nan
+    with profile(activities=[activity]) as profiler:
         started = perf_counter()
         for _ in _results(worker, shards if gpu else shards[:1], math.inf):
             if perf_counter() - started > _PROFILED_SECONDS:
@@ -113,6 +116,8 @@ def _busy_share(worker: Worker, shards: list[Shard], model: Model) -> float:
     spans = [
         (each.start_ns(), each.end_ns()) for each in events if each.device_type().name == watched
     ]
+    if not spans:  # as where the host may not trace its GPU
+        return math.nan
     starts, ends = np.array(sorted(spans)).T
     covered = np.maximum.accumulate(ends)
     return float(
