@@ -8,7 +8,7 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cuda"
-	$(BIN)/pytest --numprocesses 2 -m cuda
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m cuda
 
 quick: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 -m "not (slow or ray or cuda)"

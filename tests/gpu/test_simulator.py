@@ -8,7 +8,7 @@ import pytest
 import simulated_gpu
 import torch
 
-from tests.gpu.waiting import stalls
+from tests.gpu.devices import stalls
 
 pytestmark = pytest.mark.cuda
 simulated_only = pytest.mark.skipif(not simulated_gpu.installed, reason="the GPU is real")
@@ -124,3 +124,11 @@ def test_a_queued_download_arrives_only_with_an_event_of_its_own_device():
     with torch.cuda.device(1):
         torch.cuda.current_stream().record_event().synchronize()
     assert on_host == 1
+
+
+@simulated_only
+def test_the_int8_quantiser_refuses_what_cuda_would_misread(square):
+    quantise = pytest.importorskip("bitsandbytes").functional.int8_vectorwise_quant
+    assert quantise(square.half())[0].is_cuda
+    with pytest.raises(RuntimeError, match="ignores strides"):
+        quantise(square.half().T)

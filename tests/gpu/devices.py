@@ -1,9 +1,20 @@
-"""Finds where the host waits for a GPU, be it real or simulated."""
+"""Helpers that work alike on a real GPU and on the simulated one."""
 
+import os
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
+import simulated_gpu
 import torch
+
+
+def with_this_gpu(environment):
+    """For another process, so that it finds the kind of GPU that this one has."""
+    if not simulated_gpu.installed:
+        return dict(environment)
+    path = [str(Path(__file__).parent / "simulator"), environment.get("PYTHONPATH")]
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
 @contextmanager

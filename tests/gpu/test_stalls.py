@@ -1,0 +1,46 @@
+"""The host never waits for all of a GPU's queued work while it answers batched requests."""
+
+import numpy as np
+import pytest
+
+from pipeline.engine.requests import Gradient, Score
+from pipeline.models.loading import load_model
+from pipeline.models.source import describe
+from pipeline.runtime.runtime import Runtime
+from pipeline.settings.study import ModelSpec
+from pipeline.verifier.replay import Replay
+from tests import tiny
+from tests.gpu.devices import stalls
+
+pytestmark = pytest.mark.cuda
+PROMPTS = np.random.default_rng(0).integers(tiny.SPECIAL, size=(4, 3))
+
+
+@pytest.fixture(scope="module", params=["gpt2 fp16", "gpt_neox int8", "llama bf16", "t5 bf16"])
+def runtime(request, tmp_path_factory):
+    shape, precision = request.param.split()
+    source = describe(ModelSpec(name=tiny.save(tmp_path_factory.mktemp(shape), shape))).source
+    return Runtime(load_model(source, precision, True))
+
+
+def stalls_of(runtime, kind, prompts):
+    """In a second round, since the first may fill caches. The rows are of two lengths."""
+    problems = [runtime.model.layout.frame(state, [6, 7]) for state in ([3, 4, 5], [8])]
+    for _ in range(2):
+        requests = [kind(problem, prompt) for problem in problems for prompt in prompts]
+        with stalls() as places:
+            tiny.answers(runtime, requests)
+    return places
+
+
+def test_scoring_never_stalls(runtime):
+    assert stalls_of(runtime, Score, [PROMPTS]) == []
+
+
+def test_gradients_never_stall(runtime):
+    assert stalls_of(runtime, Gradient, PROMPTS) == []
+
+
+@pytest.mark.xfail(strict=True, reason="Transformers reads the replay's attention mask")
+def test_a_batched_replay_never_stalls(runtime):
+    assert stalls_of(runtime, Replay, PROMPTS) == []
