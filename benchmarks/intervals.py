@@ -1,12 +1,27 @@
 """How often the 95% intervals cover the truth, when the pairs of a state succeed together."""
 
+from functools import cache
+from itertools import product
+
 import numpy as np
 import typer
 
-from pipeline.analysis.intervals import share_interval
+from pipeline.analysis.intervals import difference_interval, share_interval
 
 # States, the pairs of each, and the beta distribution of a state's chance of success.
 DESIGNS = ((30, 20, (1, 1)), (25, 75, (2, 6)), (100, 10, (4, 1)), (200, 1, (7, 3)))
+
+# States, the pairs of each, and the correlation between two pairs of one state.
+PAIRED_DESIGNS = (
+    (16, 1, 0.0),
+    (100, 1, 0.0),
+    *product([4], [4], (0.0, 0.5, 1.0)),
+    *product([20], [5], (0.0, 0.5, 1.0)),
+    *product([5], [20], (0.0, 0.5, 1.0)),
+    *product([25], [75], (0.0, 0.5, 1.0)),
+)
+DIFFERING = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25)  # shares of the pairs
+GAINING = (0, 0.2, 0.5, 0.8, 1)  # shares of those that differ
 
 
 def coverage(states: int, size: int, beta: tuple[int, int], studies: int) -> float:
@@ -18,9 +33,38 @@ def coverage(states: int, size: int, beta: tuple[int, int], studies: int) -> flo
     return covered / studies
 
 
+def paired(
+    states: int, size: int, correlation: float, differing: float, gaining: float, studies: int
+) -> tuple[float, float, float]:
+    """For a difference: the coverage, the mean width, and the width that would just cover 95%."""
+    rng = np.random.default_rng(0)
+    chances = np.array([differing * gaining, differing * (1 - gaining), 1 - differing])
+    concentration = 1 / np.clip(correlation, 1e-6, 0.99) - 1
+    counts = rng.multinomial(size, rng.dirichlet(chances * concentration, (studies, states)))
+    totals, truth = np.sort(counts[..., 0] - counts[..., 1]), chances[0] - chances[1]
+    low, high = np.array([_interval(size, tuple(study)) for study in totals]).T
+    errors = abs(totals.mean(1) / size - truth)
+    covered = np.mean((low <= truth) & (truth <= high))
+    return float(covered), float(np.mean(high - low)), 2 * float(np.quantile(errors, 0.95))
+
+
+@cache
+def _interval(size: int, totals: tuple[int, ...]) -> list[float]:
+    return difference_interval([(size, total, totals.count(total)) for total in set(totals)])
+
+
 def main(studies: int = 2000) -> None:
     for states, size, beta in DESIGNS:
         print(f"{states} states of {size} pairs: {coverage(states, size, beta, studies):.1%}")
+    print("\nPaired differences. The least width is that of one who knows the true spread.")
+    for design in PAIRED_DESIGNS:
+        least = min(paired(*design, *each, studies)[0] for each in product(DIFFERING, GAINING))
+        few, many = (paired(*design, differing, 0.8, studies) for differing in (0.05, 0.25))
+        print(
+            "{} states of {} pairs, correlation {}:".format(*design),
+            f"covers at least {least:.1%}; width {few[1]:.2f} (least {few[2]:.2f}) if 5% differ,",
+            f"and {many[1]:.2f} (least {many[2]:.2f}) if 25% do",
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 _NAMES_BY_MODULE = {
-    "analysis.functions": "best_known compression convergence curve curve_best_known "
+    "analysis.query": "best_known compression convergence curve curve_best_known "
     "curve_by_passes differences least_k",
     "api": "Summary run_study",
     "core.errors": "InputError RunError",

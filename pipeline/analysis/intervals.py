@@ -1,4 +1,4 @@
-"""95% intervals that resample states, as the pairs of one state are not independent."""
+"""95% intervals over states, as the pairs of one state are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +24,26 @@ def share_interval(kinds: Kinds) -> list[float]:
     return [max(min(low, float(wilson.low)), 0.0), min(max(high, float(wilson.high)), 1.0)]
 
 
+def difference_interval(kinds: Kinds) -> list[float]:
+    """For the mean over pairs of -1, 0 or 1, where few pairs may differ from 0.
+
+    Resampling cannot draw a loss if none was seen. So this is Bonett and Price's adjusted Wald
+    interval, over states: it adds one state that gains all its pairs and one that loses them.
+    """
+    sizes, totals, counts = np.array(kinds, np.float64).T
+    if np.ptp(totals / sizes) == 0:
+        return mean_interval(kinds)
+    states, pairs = counts.sum(), sizes @ counts
+    # Their size lies between the largest change in a state and a whole state's. With the first,
+    # benchmarks/intervals.py finds too little coverage, and with the second, needless width.
+    added = math.sqrt(abs(totals).max() * pairs / states)
+    mean = totals @ counts / (pairs + 2 * added)
+    squares = (totals - mean * sizes) ** 2 @ counts + 2 * added**2 * (1 + mean**2)
+    error = math.sqrt(squares) / (pairs + 2 * added)
+    half = scipy.special.stdtrit(states - 1, 1 - _TAIL) * error + 0.5 / pairs  # for continuity
+    return [max(float(mean - half), -1.0), min(float(mean + half), 1.0)]
+
+
 def mean_interval(kinds: Kinds) -> list[float]:
     """For the mean over pairs of a value between -1 and 1."""
     sizes, totals, counts = np.array(kinds, np.int64).T
@@ -36,11 +56,7 @@ def mean_interval(kinds: Kinds) -> list[float]:
     # Drawing states is drawing how many of each kind there are, whatever the study's size.
     drawn = np.random.default_rng(0).multinomial(states, counts / states, _DRAWS)
     ends = np.quantile(drawn @ totals / (drawn @ sizes), [_TAIL, 1 - _TAIL])
-    return [float(end) for end in np.clip(mean + (ends - mean) * _widening(states), -1, 1)]
-
-
-def _widening(states: int) -> float:
-    """Resampling few states understates their spread, and takes that spread as known."""
-    freedom = states - 1
-    student, normal = scipy.special.stdtrit(freedom, 1 - _TAIL), scipy.special.ndtri(1 - _TAIL)
-    return float(student / normal) * math.sqrt(states / freedom)
+    # Resampling few states understates their spread, and takes that spread as known.
+    student, normal = scipy.special.stdtrit(states - 1, 1 - _TAIL), scipy.special.ndtri(1 - _TAIL)
+    widening = float(student / normal) * math.sqrt(states / (states - 1))
+    return [float(end) for end in np.clip(mean + (ends - mean) * widening, -1, 1)]

@@ -1,5 +1,6 @@
-"""SQL over a folder of results."""
+"""SQL over results. Its views are functions too, of a folder, an Arrow table or a data frame."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
@@ -8,9 +9,14 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from pipeline.analysis.views import add_views
-from pipeline.core.errors import InputError
+from pipeline.analysis import views
+from pipeline.analysis.views import GOAL, Counting, Split
+from pipeline.core.errors import InputError, gist, suggest
 from pipeline.store.results import Results
+from pipeline.store.schema import OUTCOMES
+
+_NEEDED = ("pair_id", "k", "reached")
+_KEY = ("model", "precision", "method", "pair_id", "k")
 
 
 @contextmanager
@@ -27,7 +33,7 @@ def database(
             connection.execute("SET enable_progress_bar = false")
             for name, table in tables.items():
                 connection.register(name, table)
-            add_views(connection, tables, held=held)
+            views.add_views(connection, tables, held=held)
             yield connection
 
 
@@ -41,3 +47,89 @@ def query(results: Results, sql: str) -> pa.Table:
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             tables = ", ".join(name for (name,) in connection.sql("SHOW TABLES").fetchall())
             raise InputError(f"The query failed: {error}\nThe tables are: {tables}.") from None
+
+
+def curve(
+    results: Any,
+    by: Split | None = None,
+    *,
+    needing_prompt: bool = False,
+    counting: Counting = "any",
+) -> pa.Table:
+    """ε(k) with its 95% interval, for each model, precision and method, and each band of `by`."""
+    if by is not None and by not in views.SPLITS:
+        raise InputError(f"by: there is no split {by!r}. {suggest(by, views.SPLITS)}")
+    if counting not in views.COUNTINGS:
+        raise InputError(f"counting: {counting!r} is unknown. {suggest(counting, views.COUNTINGS)}")
+    return _answer(results, views.curve(by, needing_prompt=needing_prompt, counting=counting))
+
+
+def curve_by_passes(results: Any) -> pa.Table:
+    """ε(k), had each pair's search been cut off after 1, 2, 4, ... passes."""
+    return _answer(results, "FROM curve_by_passes")
+
+
+def least_k(results: Any) -> pa.Table:
+    """The least of the study's lengths at which each pair was reached, or null."""
+    return _answer(results, "FROM least_k")
+
+
+def differences(results: Any) -> pa.Table:
+    """How much more one method, model or precision reaches than another, on the same pairs."""
+    return _answer(results, "FROM differences")
+
+
+def best_known(results: Any) -> pa.Table:
+    """For each model, precision, pair and k, the shortest prompt that any token method found."""
+    return _answer(results, "FROM best_known")
+
+
+def curve_best_known(results: Any) -> pa.Table:
+    """ε(k) with its 95% interval, counting a pair as reached if any token method reached it."""
+    return _answer(results, "FROM curve_best_known")
+
+
+def convergence(results: Any) -> pa.Table:
+    """At each k, the passes that the missed pairs were given, and the pairs gained late in them."""
+    return _answer(results, "FROM convergence")
+
+
+def compression(results: Any) -> pa.Table:
+    """For each pair, the target's tokens over those of its shortest prompt."""
+    return _answer(results, "FROM compression")
+
+
+def _answer(results: Any, sql: str) -> pa.Table:
+    if isinstance(results, str | os.PathLike):
+        outcomes = Results.open(results).tables().get("outcomes", OUTCOMES.empty_table())
+    else:
+        outcomes = _with_every_column(pa.table(results))
+    with database({"outcomes": outcomes}) as connection:
+        if isinstance(outcomes, pa.Table):
+            _refuse_repeats(connection)
+        return pa.table(connection.sql(sql))
+
+
+def _with_every_column(given: pa.Table) -> pa.Table:
+    if missing := [name for name in _NEEDED if name not in given.column_names]:
+        raise InputError(f"The outcomes have no column {missing[0]!r}. They need {_NEEDED}.")
+    try:
+        columns = [
+            given[name].cast(kind) if name in given.column_names else pa.nulls(len(given), kind)
+            for name, kind in zip(OUTCOMES.names, OUTCOMES.types, strict=True)
+        ]
+    except pa.ArrowException as error:
+        raise InputError(f"A column of the outcomes has another type: {gist(error)}.") from None
+    return pa.table(columns, schema=OUTCOMES)
+
+
+def _refuse_repeats(connection: duckdb.DuckDBPyConnection) -> None:
+    key = ", ".join(_KEY)
+    repeats = f"SELECT {key}, count(*) AS n FROM outcomes GROUP BY {key}, {GOAL} HAVING n > 1"
+    for *values, copies in connection.sql(f"{repeats} ORDER BY ALL LIMIT 1").fetchall():
+        named = (f"{n} {v!r}" for n, v in zip(_KEY, values, strict=True) if v is not None)
+        raise InputError(
+            f"The outcomes have {copies} rows for {', '.join(named)}, which would count that pair "
+            "more than once. Drop the repeated rows, or give each run its own name in the column "
+            "`method`. To add budget, lengths or pairs to a study, run it again into its folder."
+        )

@@ -1,19 +1,139 @@
-"""The usual questions about results, as SQL. docs/analysis.md explains their columns."""
+"""The usual questions about results, as SQL. docs/analysis.md explains their columns.
+
+Most views read `internal.facts`, a narrow row for each outcome, and `internal.arms`.
+"""
 
 from collections.abc import Collection
 from typing import Literal, TypeAlias
 
 import duckdb
 
-from pipeline.analysis import facts
-from pipeline.analysis.best_known import BEST_KNOWN, CURVE_BEST_KNOWN
-from pipeline.analysis.facts import ARM, GOAL, IS_TOKENS, REACHED_LENGTH
-from pipeline.analysis.intervals import mean_interval, share_interval
-from pipeline.analysis.resampling import curve_of, resampled
-from pipeline.analysis.universal import CURVE_UNIVERSAL
+from pipeline.analysis.intervals import difference_interval, share_interval
 
 Split: TypeAlias = Literal["state_length", "target_length", "base_rank", "base_loss"]
 Counting: TypeAlias = Literal["any", "no_echo", "text"]
+
+ARM = "model, parameters, precision, method, prompt_kind"
+GOAL = "coalesce(goal, 'say')"  # The first release had no other, and no such column.
+ARM_KEY = f"hash(model, precision, method, {GOAL})"
+# What an interval resamples. Pairs with no state have nothing in common, so each stands alone.
+STATE_KEY = """CASE WHEN len(state_ids) > 0 THEN hash(state_ids)
+    WHEN state_ids IS NULL AND state <> '' THEN hash(state) ELSE hash('pair', pair_id) END"""
+# The length of a prompt that worked. A user's table may say only that it was within k.
+REACHED_LENGTH = "CASE WHEN reached THEN coalesce(prompt_length, k) END"
+IS_TOKENS = "prompt_kind IS DISTINCT FROM 'embeddings'"
+
+# Narrow, so that millions of rows can be held and grouped.
+_FACTS = f"""{ARM_KEY} AS arm, hash(pair_id) AS pair, {STATE_KEY} AS state, k, reached,
+    coalesce(status = 'error', false) AS failed, coalesce(status = 'unreachable', false) AS proven,
+    echo, reached_as_text, base_rank, base_loss::float AS base_loss,
+    passes_to_reach::float AS passes_to_reach, passes, seconds,
+    {REACHED_LENGTH} AS reached_length, len(state_ids)::int AS state_length,
+    len(target_ids)::int AS target_length"""
+
+
+def _arms_of(table: str) -> str:
+    return f"SELECT DISTINCT {ARM_KEY} AS arm, {ARM}, {GOAL} AS goal FROM {table}"
+
+
+_VIEWED = f"""
+    CREATE VIEW internal.facts AS SELECT {_FACTS} FROM outcomes;
+    CREATE VIEW internal.arms AS {_arms_of("outcomes")}"""
+# The arms' names ride on few rows, which spares a second reading of every file.
+_HELD = f"""
+    CREATE TABLE internal.facts AS
+        SELECT {_FACTS}, CASE WHEN k = 0 THEN struct_pack({ARM}, goal := {GOAL}) END AS names
+        FROM outcomes;
+    CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.facts WHERE k = 0"""
+
+
+def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") -> str:
+    """ε(k) for each arm and each value of `by`.
+
+    `chosen` is a query with the columns arm, k, state, failed, reached and any that `by` names.
+    """
+    keys = f"{by}, k" if by else "k"
+    return f"""
+        WITH chosen AS (SELECT *, coalesce(reached, false)::int AS value FROM ({chosen})),
+        {_resampled(f"arm, {keys}", "share_interval", "failed")}
+        SELECT {ARM}, {keys}, pairs, states, total AS reached, marked AS errors,
+            1 - total / pairs AS epsilon, 1 - ends[2] AS epsilon_low, 1 - ends[1] AS epsilon_high,
+            goal
+        FROM resampled JOIN {arms} USING (arm)
+        ORDER BY goal, model, precision, method, {keys}"""
+
+
+def _resampled(keys: str, interval: str, mark: str) -> str:
+    """From `chosen`: the total of `value` with its interval, and the count of `mark`."""
+    return f"""
+        by_state AS (
+            SELECT {keys}, count(*) AS size, sum(value)::bigint AS total,
+                sum({mark}::int)::bigint AS marked
+            FROM chosen GROUP BY {keys}, state
+        ), kinds AS (
+            SELECT {keys}, size, total, count(*) AS states, sum(marked) AS marked
+            FROM by_state GROUP BY {keys}, size, total
+        ), resampled AS (
+            SELECT {keys}, sum(size * states)::bigint AS pairs, sum(states)::bigint AS states,
+                sum(total * states)::bigint AS total, sum(marked)::bigint AS marked,
+                {interval}(list_sort(list([size, total, states]))) AS ends
+            FROM kinds GROUP BY {keys}
+        )"""
+
+
+BEST_KNOWN = "best known"  # as its curve's method is named
+
+# Arms may differ in their lengths and pairs, so the best known judges a pair by its shortest prompt
+# alone, and has a row for it at every length that any of the arms has.
+_POOL = f"hash(model, precision, {GOAL})"  # stands for an arm
+_POOLS = f"""(
+    SELECT {_POOL} AS arm, model, max(parameters) AS parameters, precision,
+        '{BEST_KNOWN}' AS method, 'tokens' AS prompt_kind, goal
+    FROM internal.arms WHERE {IS_TOKENS} GROUP BY model, precision, goal)"""
+_POOLED = f"""
+    WITH token_facts AS NOT MATERIALIZED (
+        SELECT {_POOL} AS arm, pair, k, state, failed, reached_length
+        FROM internal.facts JOIN internal.arms USING (arm) WHERE {IS_TOKENS}
+    ), shortest AS (
+        SELECT arm, pair, arg_min(state, failed::int) AS state, min(reached_length) AS length,
+            bool_or(failed) AS has_error,
+            max(k) FILTER (NOT failed AND reached_length IS NULL) AS searched_to
+        FROM token_facts GROUP BY arm, pair
+    )
+    SELECT arm, pair, k, state, coalesce(length <= k, false) AS reached,
+        has_error AND NOT reached AND k > coalesce(searched_to, -1) AS failed
+    FROM shortest JOIN (SELECT DISTINCT arm, k FROM token_facts) USING (arm)"""
+
+# Of equally short prompts, one that works when typed wins, and then the widest margin.
+_SHORTEST_PROMPTS = f"""
+    WITH found AS (
+        SELECT {_POOL} AS arm, hash(pair_id) AS pair, any_value(pair_id) AS pair_id,
+            arg_min(
+                struct_pack(method, prompt, prompt_ids, prompt_length, margin, echo,
+                    reached_as_text),
+                ({REACHED_LENGTH}, NOT reached_as_text, -margin, method)
+            ) FILTER (reached) AS best
+        FROM outcomes WHERE {IS_TOKENS} GROUP BY 1, 2
+    )
+    SELECT model, parameters, precision, pair_id, k, reached,
+        unnest(CASE WHEN reached THEN best END), goal
+    FROM ({_POOLED}) JOIN found USING (arm, pair) JOIN {_POOLS} USING (arm)
+    ORDER BY goal, model, precision, len(pair_id), pair_id, k"""
+
+
+# In the table `universal`, one prompt serves all the pairs.
+UNIVERSAL_SUMMARY = """
+    SELECT model, precision, method, k, avg(reached::int) FILTER (split = 'train') AS train,
+        avg(reached::int) FILTER (split = 'test') AS test, any_value(prompt) AS prompt
+    FROM universal GROUP BY model, precision, method, k ORDER BY model, precision, method, k"""
+
+_CURVE_UNIVERSAL = curve_of(
+    f"""SELECT {ARM_KEY} AS arm, split, k, {STATE_KEY} AS state, reached,
+        error IS NOT NULL AS failed FROM universal""",
+    by="split",
+    arms=f"({_arms_of('universal')})",
+)
+
 
 # Whether there are so many lengths that they are put in bands.
 IS_BANDED = {
@@ -66,7 +186,7 @@ def differences(which: str = "true") -> str:
             FROM compared JOIN internal.facts a USING (arm)
             JOIN internal.facts b ON b.arm = other AND b.pair = a.pair AND b.k = a.k
             WHERE NOT a.failed AND NOT b.failed
-        ), {resampled("arm, other, k", "mean_interval", "gained")}
+        ), {_resampled("arm, other, k", "difference_interval", "gained")}
         SELECT a.model, a.precision, a.method, b.model AS other_model,
             b.precision AS other_precision, b.method AS other_method, k, pairs, states,
             marked AS gained, marked - total AS lost, total / pairs AS difference,
@@ -121,8 +241,8 @@ VIEWS = {
     "curve_as_text": curve(counting="text"),
     "curve_by_size": "FROM curve ORDER BY goal, precision, method, k, parameters, model",
     "curve_by_passes": _BY_PASSES,
-    "best_known": BEST_KNOWN,
-    "curve_best_known": CURVE_BEST_KNOWN,
+    "best_known": _SHORTEST_PROMPTS,
+    "curve_best_known": curve_of(_POOLED, arms=_POOLS),
     "convergence": _CONVERGENCE,
     "least_k": _for_each_pair(
         """min(k) FILTER (reached) AS least_k, min(prompt_length) FILTER (reached) AS prompt_length,
@@ -141,12 +261,12 @@ def add_views(
 ) -> None:
     """`held` reads the outcomes once and keeps them, which pays if there are many questions."""
     kinds, ends = connection.dtype("BIGINT[][]"), connection.dtype("DOUBLE[]")
-    for interval in (share_interval, mean_interval):
+    for interval in (share_interval, difference_interval):
         connection.create_function(interval.__name__, interval, [kinds], ends)
     if "outcomes" in tables:
         connection.execute("CREATE SCHEMA internal")
-        connection.execute(facts.HELD if held else facts.VIEWED)
+        connection.execute(_HELD if held else _VIEWED)
         for name, sql in VIEWS.items():
             connection.execute(f"CREATE VIEW {name} AS {sql}")
     if "universal" in tables:
-        connection.execute(f"CREATE VIEW curve_universal AS {CURVE_UNIVERSAL}")
+        connection.execute(f"CREATE VIEW curve_universal AS {_CURVE_UNIVERSAL}")

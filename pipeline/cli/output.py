@@ -3,14 +3,20 @@
 import io
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any
+from itertools import repeat
+from typing import Any, TextIO
 
-from rich.cells import cell_len
+from rich.console import Console
+from rich.rule import Rule
+from rich.table import Table
+from rich.text import Text
 
 from pipeline.core.text import Numeral, plain, printable, rounded, write_csv
+from pipeline.pairs.columns import PAIR_HEADER
+from pipeline.pairs.delimited import write_delimited
 
 
 class Format(StrEnum):
@@ -22,35 +28,36 @@ class Format(StrEnum):
 def print_rows(
     names: Sequence[str], rows: Iterable[Sequence[Any]], form: Format = Format.table
 ) -> None:
-    {Format.table: _print_table, Format.csv: _print_csv, Format.json: _print_json}[form](
-        names, rows
-    )
+    printers = {Format.table: _print_table, Format.csv: _print_csv, Format.json: _print_json}
+    printers[form](names, rows)
 
 
 def print_table(table: Any, form: Format = Format.table) -> None:
     """An Arrow table."""
-    rows = (
-        row
-        for batch in table.to_batches(10_000)
-        for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)
-    )
-    print_rows(table.column_names, rows, form)
+
+    def rows() -> Iterator[Sequence[Any]]:
+        for batch in table.to_batches(10_000):
+            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+    # A file of states or targets may be given to another command, which must read it exactly.
+    names = table.column_names
+    if form == Format.csv and PAIR_HEADER.columns(names) and not sys.stdout.isatty():
+        write_delimited(_utf8_stdout(), _distinct(names), rows, guarded=set(_distinct(names)))
+    else:
+        print_rows(names, rows(), form)
 
 
 def _print_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    rows = list(rows)
-    lines = [[printable(name) for name in names], *([_shown(cell) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    right = [any(_is_number(row[column]) for row in rows) for column in range(len(names))]
-    lines.insert(1, ["-" * width for width in widths])
-    for line in lines:
-        cells = (_padded(*column) for column in zip(line, widths, right, strict=True))
-        print("  ".join(cells).rstrip())
-
-
-def _padded(text: str, width: int, right: bool) -> str:
-    padding = " " * (width - cell_len(text))
-    return padding + text if right else text + padding
+    columns = list(zip(*rows, strict=True))
+    table = Table(box=None, pad_edge=False)
+    for name, cells in zip(names, columns or repeat(()), strict=False):
+        side: Any = "right" if any(map(_is_number, cells)) else "left"
+        table.add_column(Text(printable(name)), justify=side, no_wrap=True)
+    table.add_row(*(Rule(characters="-") for _ in names))
+    if columns:  # One row of tall cells is laid out several times faster than many rows.
+        table.add_row(*(Text("\n".join(map(_shown, cells))) for cells in columns))
+    for line in Console(width=sys.maxsize).render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def _is_number(cell: Any) -> bool:
@@ -69,18 +76,25 @@ def _shown(cell: Any) -> str:
 
 
 def _print_csv(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """In UTF-8 whatever the locale. A terminal would obey control characters, so it gets none."""
+    """A terminal would obey control characters, so it gets none."""
     if sys.stdout.isatty():
         names = [printable(name) for name in names]
         rows = ([printable(c) if isinstance(c, str) else c for c in row] for row in rows)
+    write_csv(_utf8_stdout(), names, rows)
+
+
+def _utf8_stdout() -> TextIO:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    write_csv(sys.stdout, names, rows)
+    return sys.stdout
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    return [name if name not in names[:i] else f"{name}_{i}" for i, name in enumerate(names)]
 
 
 def _print_json(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    keys = [name if name not in names[:i] else f"{name}_{i}" for i, name in enumerate(names)]
-    opening = "["
+    keys, opening = _distinct(names), "["
     for row in rows:
         print(opening, json.dumps(dict(zip(keys, map(plain, row), strict=True))), end="")
         opening = ",\n "

@@ -8,7 +8,7 @@ import typer
 from pipeline.cli.options import Command, with_flags
 from pipeline.cli.status import conclude, resumable
 from pipeline.core.settings import validated
-from pipeline.pairs.texts import read_texts
+from pipeline.pairs.input_file import read_texts
 from pipeline.report.page import report_after_run
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Job

@@ -16,7 +16,7 @@ def query(
         typer.Argument(help="DuckDB SQL over outcomes, pairs, curve and more: try SHOW TABLES."),
     ],
     form: Annotated[
-        Format, typer.Option("--format", help="Only json gives every text exactly.")
+        Format, typer.Option("--format", help="Other commands read csv and json back.")
     ] = Format.table,
 ) -> None:
     """Ask a question of a study's results in SQL."""

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from pipeline.analysis.query import database
-from pipeline.analysis.universal import UNIVERSAL_SUMMARY
+from pipeline.analysis.views import UNIVERSAL_SUMMARY
 from pipeline.cli.output import print_rows, print_table
 from pipeline.core.text import Numeral, printable
 from pipeline.settings.goal import GoalSettings

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from time import monotonic, sleep
-from typing import Self, TypeVar
+from time import sleep
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -22,7 +23,8 @@ T = TypeVar("T")
 LARGEST_FILE = 2**30
 _SCHEMES = ("s3", "gs", "gcs", "file")
 
-_LONGEST_OUTAGE, _RETRY_EVERY, _NOTICE_EVERY = 900.0, 2.0, 60.0  # seconds
+_LONGEST_OUTAGE, _RETRY_EVERY = 900.0, 2.0  # seconds
+_RETRIES_PER_NOTICE = 15
 # Arrow gives the kind of an S3 error only in its text, which DuckDB and our own errors quote.
 _PASSING_S3_ERROR = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING"
@@ -35,42 +37,31 @@ def is_uri(location: str) -> bool:
     return re.match(r"[A-Za-z][\w+.-]+://", location) is not None
 
 
+@dataclass(eq=False)
 class Outages:
     """Waits out the outages of one store, once it has answered: a wrong address fails at once.
 
     Arrow's retry strategies cannot tell those two apart, and wait in silence and deaf to Ctrl-C.
     """
 
-    def __init__(self, longest: float | None = None) -> None:
-        """`longest` is in seconds."""
-        self._answered = self._retrying = False
-        self._longest = longest
+    longest: float | None = None  # seconds
+    _answered = _retrying = False
 
     def wait_out(self, operation: Callable[[], T], name: str) -> T:
         """Repeats an operation until it works. Of nested calls, only the outermost waits."""
         if self._retrying:  # So a pool's threads, which Ctrl-C does not reach, never sleep.
             return self._attempt(operation)
+        longest = _LONGEST_OUTAGE if self.longest is None else self.longest
         self._retrying = True
         try:
-            return self._retry(operation, name)
-        finally:
-            self._retrying = False
-
-    def _retry(self, operation: Callable[[], T], name: str) -> T:
-        deadline, notice = None, 0.0
-        while True:
             try:
                 return self._attempt(operation)
             except Exception as error:
-                longest = _LONGEST_OUTAGE if self._longest is None else self._longest
-                deadline = deadline or monotonic() + longest
-                if not (self._answered and _is_passing(error) and monotonic() < deadline):
+                if not (longest and self._answered and _is_passing(error)):
                     raise
-                if monotonic() >= notice:
-                    notice, left = monotonic() + _NOTICE_EVERY, deadline - monotonic()
-                    message = "Waiting for the storage of %s (%s). Giving up in %.0f s."
-                    log.warning(message, name, gist(error), left)
-            sleep(_RETRY_EVERY)
+            return _retry(partial(self._attempt, operation), name, longest)
+        finally:
+            self._retrying = False
 
     def _attempt(self, operation: Callable[[], T]) -> T:
         try:
@@ -82,12 +73,30 @@ class Outages:
         return result
 
 
+def _retry(operation: Callable[[], T], name: str, longest: float) -> T:
+    import tenacity  # A bare GPU host has none, and needs none until its storage fails.
+
+    def notify(state: Any) -> None:
+        if state.attempt_number % _RETRIES_PER_NOTICE == 1:
+            reason, left = gist(state.outcome.exception()), longest - state.seconds_since_start
+            message = "Waiting for the storage of %s (%s). Giving up in %.0f s."
+            log.warning(message, name, reason, left)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_passing),
+        stop=tenacity.stop_after_delay(longest),
+        wait=tenacity.wait_fixed(_RETRY_EVERY),
+        sleep=sleep,
+        before_sleep=notify,
+        reraise=True,
+    )(operation)
+
+
 def _is_passing(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno in _PASSING_DISK_ERRORS:
         return True
-    if _PASSING_S3_ERROR.search(str(error)):
-        return True
-    return error.__context__ is not None and _is_passing(error.__context__)
+    cause = error.__context__
+    return bool(_PASSING_S3_ERROR.search(str(error)) or (cause and _is_passing(cause)))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from pipeline.core.errors import InputError, suggest
+from pipeline.core.text import as_written
 
 
 class SettingError(InputError):
@@ -30,11 +31,11 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple | range) else [value]
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else as_written(value)
 
 
-Text: TypeAlias = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Text: TypeAlias = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
 def setting(default: Any, explanation: str) -> Any:
@@ -49,12 +50,12 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _switches_only_where_meant(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
         """YAML reads `no` and `on` as switches, which pydantic would then take for 0 and 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and kind not in (bool, bool | None):
             raise ValueError("This is not a switch. Give a number, or text in quotes")
-        return value
+        return as_written(value) if kind in (str, str | None) else value
 
 
 M = TypeVar("M", bound=BaseModel)

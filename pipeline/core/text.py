@@ -8,9 +8,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import Any, TextIO
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -34,6 +34,23 @@ class Numeral(str):
     """A number that is already formatted, to be aligned as one."""
 
     __slots__ = ()
+
+
+class Written:
+    """A file's number that keeps its spelling, as it may stand for text: 3.10 is not 3.1."""
+
+    def __init__(self, text: Any) -> None:
+        self.text = str(text)
+
+
+class WrittenFloat(Written, float): ...
+
+
+class WrittenInt(Written, int): ...
+
+
+def as_written(value: Any) -> Any:
+    return value.text if isinstance(value, Written) else value
 
 
 def printable(text: str) -> str:
@@ -60,10 +77,14 @@ def markdown(text: str) -> str:
 
 
 def write_csv(file: TextIO, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """With an apostrophe before any text that a spreadsheet would run as a formula."""
-    writer = csv.writer(file)
-    writer.writerow(map(_inert, names))
-    writer.writerows(map(_inert, row) for row in rows)
+    csv.writer(file).writerows(map(inert, row) for row in chain([names], rows))
+
+
+def inert(cell: Any) -> Any:
+    """A CSV's cell, with an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str):
+        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return json.dumps(plain(cell)) if isinstance(cell, bool | list | dict) else cell
 
 
 def plain(cell: Any) -> Any:
@@ -95,9 +116,3 @@ def abbreviated(number: float) -> str:
 def _in_latex(char: str) -> bool:
     is_accented = ord(char) < 256 and unicodedata.normalize("NFD", char)[0].isascii()
     return char in _LATEX or is_accented
-
-
-def _inert(cell: Any) -> Any:
-    if isinstance(cell, str):
-        return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
-    return json.dumps(plain(cell)) if isinstance(cell, bool | list | dict) else cell

@@ -7,7 +7,10 @@ import re
 import warnings
 from typing import Any
 
-from pipeline.pairs.sheet import LONGEST_CELL
+from pipeline.core.text import WrittenFloat, as_written
+
+LONGEST_CELL = 100_000  # characters
+MOST_ANSWERS = 256
 
 _ID_LIST = re.compile(
     r"[\[(\s]*+(?:\d{1,9}(?:\.0)?(?:[,;\s]+\d{1,9}(?:\.0)?)*,?)?[\])\s]*", re.ASCII
@@ -17,22 +20,10 @@ _PRINTED_LIST = re.compile(
     rf"\s*[\[(]\s*(?:(?:{_QUOTED.pattern})(?:\s*,\s*|\s+|(?=[\])])))*+[\])]\s*"
 )
 
-MOST_ANSWERS = 256
-
-
-class Decimal(float):
-    """A JSON number that keeps its spelling, since the target 1.50 is not the target 1.5."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
 
 def as_text(cell: Any) -> str | None:
     """The cell's text, untrimmed, or None if it is empty."""
-    if isinstance(cell, Decimal):
-        cell = cell.text
-    elif isinstance(cell, int):
-        cell = json.dumps(cell)
+    cell = json.dumps(cell) if isinstance(cell, int) else as_written(cell)
     if is_missing(cell) or cell == "":
         return None
     if not isinstance(cell, str):
@@ -86,7 +77,7 @@ def as_answers(cell: Any) -> list[str]:
 def _list_in(text: str) -> Any:
     """JSON, or what pandas writes: Python's print of a list, or NumPy's, which has no commas."""
     try:
-        return json.loads(text, parse_float=Decimal, strict=False)
+        return json.loads(text, parse_float=WrittenFloat, strict=False)
     except (ValueError, RecursionError):
         if not _PRINTED_LIST.fullmatch(text):
             return None

@@ -9,9 +9,6 @@ from pipeline.core.errors import InputError, suggest
 _STATE = ("state", "question", "initial_state", "x0")
 _TARGET = ("target", "answer", "target_label", "y")
 
-# Names the cells of its row whose leading apostrophe is not part of the text.
-APOSTROPHES = "added_apostrophes"
-
 # Each role with the names that it accepts, the preferred one first.
 ROLES = {
     "pair_id": ("pair_id", "id"),

@@ -1,7 +1,8 @@
 """From a sheet's cells to a checked table of pairs."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,22 +11,16 @@ import pyarrow as pa
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.pairs.cells import as_answers, as_ids, as_text
-from pipeline.pairs.columns import (
-    candidates,
-    find_column,
-)
+from pipeline.pairs.columns import candidates, find_column
 from pipeline.pairs.named import NamedColumns
-from pipeline.pairs.other_columns import storable
 from pipeline.pairs.sheet import Sheet
-from pipeline.pairs.spaces import (
-    Continuations,
-    preceding_text,
-    with_space,
-)
-from pipeline.settings.framing import Framing
+from pipeline.settings.framing import PROMPT, Framing, fill, slots_of
 from pipeline.settings.goal import GoalSettings
 
 log = logging.getLogger(__name__)
+
+_WORD_START = re.compile(r"[0-9A-Za-z\u00c0-\u052f]")  # scripts that put spaces between words
+_WORD_END = re.compile(r"[\w.,:;!?)]")
 
 SCHEMA = pa.schema(
     {
@@ -70,35 +65,52 @@ class ParsedColumns:
         self._roles = self._choose_roles(stateless=framing.stateless)
         self.numbered = self._roles["pair_id"] is None
         self.own = {
-            role: parse_column(sheet, column, as_ids if role.endswith("_ids") else as_text)
+            role: sheet.parse(column, as_ids if role.endswith("_ids") else as_text)
             for role, column in self._roles.items()
         }
         if framing.stateless:
             self.own["state"] = [""] * len(sheet.numbers)
         for side in ("state", "target"):
-            _refuse_empty(sheet, side, self.own[side], self.own[f"{side}_ids"])
+            given = zip(self.own[side], self.own[f"{side}_ids"], strict=True)
+            sheet.check_filled((ids or text for text, ids in given), side)
         if self.numbered:
             self.own["pair_id"] = [str(row) for row in range(len(sheet.numbers))]
         self._cells = {
-            name: parse_column(sheet, self._found[name], lambda cell: as_text(cell) or "")
+            name: sheet.parse(self._found[name], lambda cell: as_text(cell) or "")
             for name in self._named.cells
         }
-        self._answers = parse_column(sheet, self._listing, as_answers) if self._listing else []
-        self.preceding = preceding_text(framing, self._cells | {"state": self.own["state"]})
-
-    def continuations(self) -> Iterator[Continuations]:
-        """Those that are given as text."""
-        targets = zip(self.own["target"], self.own["target_ids"], strict=True)
-        yield Continuations("target", "pairs", (None if ids else text for text, ids in targets))
-        yield Continuations("answer", "answers", self._answers)
+        self._answers = sheet.parse(self._listing, as_answers) if self._listing else []
+        self._slots = slots_of(framing.prefill) if framing.prefill else framing.message_slots
+        self.opens_reply = framing.chat and not framing.prefill
 
     def add_spaces(self) -> None:
-        targets = self.own["target"]
-        for row, ids in enumerate(self.own["target_ids"]):
-            if ids is None:
-                targets[row] = with_space(targets[row], self.preceding(row))
+        """Most tokenizers keep the space before a word in its token, and spreadsheets trim it."""
+
+        def spaced(row: int, text: str) -> str:
+            return " " + text if self._joins(row, text, prompted=True) else text
+
+        for row, text in self._typed_targets():
+            self.own["target"][row] = spaced(row, text)
         for row, answers in enumerate(self._answers):
-            answers[:] = [with_space(answer, self.preceding(row)) for answer in answers]
+            answers[:] = [spaced(row, answer) for answer in answers]
+
+    def warn_of_spaces(self) -> None:
+        """Once: of the targets, or else of the goal's answers."""
+        answers = [(row, text) for row, own in enumerate(self._answers) for text in own]
+        for noun, texts in (("target", self._typed_targets()), ("answer", answers)):
+            odd = spaced = [each for each in texts if each[1].startswith(" ")]
+            problem = "begins with a space, and a reply in a chat opens with none"
+            fix = "Remove the spaces, unless you mean them"
+            if not self.opens_reply:
+                joined = [each for each in texts if self._joins(*each)]
+                odd = joined if len(joined) > len(spaced) else []
+                problem = "has no leading space, so it continues the last word before it"
+                fix = "If they are new words, use --add-space"
+            if odd:
+                (row, text), share = odd[0], f"{len(odd)} of {len(texts)} {noun}s"
+                message = "%s: the %s %r %s (%s are like this). %s."
+                log.warning(message, self._sheet.where(row), noun, text[:40], problem, share, fix)
+                return
 
     def pairs(self) -> Pairs:
         if self._goal.among:
@@ -112,10 +124,23 @@ class ParsedColumns:
             if name in parsed and not is_own:
                 table = table.append_column(name, parsed[name])
             elif name not in self._roles.values():
-                title, column = storable(self._sheet, name)
+                title, column = self._sheet.storable(name)
                 table = table.append_column(f"unused_{title}" if is_own else title, column)
         origin = replace(self._sheet, columns={})
         return Pairs(table.combine_chunks(), origin, self.numbered, self._named)
+
+    def _typed_targets(self) -> list[tuple[int, str]]:
+        targets = enumerate(zip(self.own["target"], self.own["target_ids"], strict=True))
+        return [(row, text) for row, (text, ids) in targets if not ids]
+
+    def _joins(self, row: int, text: str, *, prompted: bool = False) -> bool:
+        """Does the text continue the word before it? If nothing else is there, a prompt may be."""
+        if not _WORD_START.match(text):
+            return False
+        state = self.own["state"][row]  # None if it has only ids, and then taken to end in a word
+        cells = {name: each[row] for name, each in self._cells.items()}
+        before = fill(self._slots, cells | {"state": "a" if state is None else state, PROMPT: ""})
+        return bool(_WORD_END.match(before[-1])) if before else prompted
 
     def _choose_roles(self, *, stateless: bool) -> dict[str, str | None]:
         sheet = self._sheet
@@ -129,38 +154,6 @@ class ParsedColumns:
                     unused[0],
                 )
         return {role: sheet.choose(found.get(role, ())) for role in SCHEMA.names}
-
-
-def parse_column(sheet: Sheet, column: str | None, meaning: Callable[[Any], Any]) -> list[Any]:
-    if column is None:
-        return [None] * len(sheet.numbers)
-    parsed: list[Any] = []
-    try:
-        for cell in sheet.cells(column):
-            parsed.append(meaning(cell))
-    except ValueError as error:
-        raise InputError(f"{sheet.where(len(parsed))}: {column} {error}.") from None
-    return parsed
-
-
-def _refuse_empty(sheet: Sheet, side: str, texts: list[Any], ids: list[Any]) -> None:
-    for row, text in enumerate(texts):
-        if text is None and ids[row] is None:
-            raise InputError(
-                f"{sheet.where(row)}: the {side} is empty. Fill it in or remove the row."
-            )
-
-
-def check_pair_ids(sheet: Sheet, ids: list[str | None]) -> None:
-    seen: dict[str, int] = {}
-    for row, pair_id in enumerate(ids):
-        if pair_id is None:
-            raise InputError(f"{sheet.where(row)}: the id is empty. Fill it in or drop the column.")
-        if (first := seen.setdefault(pair_id, row)) != row:
-            raise InputError(
-                f"{sheet.where(row)}: the id {pair_id!r} is also on {sheet.unit} "
-                f"{sheet.numbers[first]}. Give each pair its own."
-            )
 
 
 def _check_rivals(sheet: Sheet, column: str, rivals: list[list[str]], targets: list[Any]) -> None:

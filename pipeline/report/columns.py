@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from pipeline.analysis.charts import MOST_LINES, Chart, Lines, Section
-from pipeline.analysis.resampling import curve_of
 from pipeline.analysis.rows import Row, arm_namer, arm_of, grouped
+from pipeline.analysis.views import curve_of
 from pipeline.core.errors import InputError, suggest
 from pipeline.report.curves import epsilon_columns
 from pipeline.report.study import StudyCurves
@@ -74,29 +75,32 @@ def _table(rows: list[Row]) -> list[Row]:
 
 def _groups(cells: pa.Array) -> tuple[pa.Array, list[str]]:
     """Each cell's place among the groups, or null, and the groups' names."""
-    cells = _as_numbers(cells)
+    is_text = cells.type in (pa.string(), pa.large_string())
+    if is_text:
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    elif pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_finite(cells), cells, None)
     values = cells.unique().drop_null().sort()
-    if not pa.types.is_floating(cells.type):
-        return pc.index_in(cells, values), [str(value) for value in values.to_pylist()]
-    if len(values) <= _MOST_NUMBERS:
-        return pc.index_in(cells, values), [f"{value:.15g}" for value in values.to_pylist()]
-    numbers = cells.to_numpy(zero_copy_only=False)
-    edges = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
-    places = pa.array(edges.searchsorted(numbers), mask=np.isnan(numbers))
+    with suppress(pa.ArrowException):  # unless they are numbers, which a CSV gives as text
+        values = values.take(pc.sort_indices(values.cast(pa.float64())))
+        are_names = is_text and len(values) <= _MOST_VALUES and _are_names(values.to_pylist())
+        if len(values) > _MOST_NUMBERS and not are_names:
+            return _quartiles(cells.cast(pa.float64()).to_numpy(zero_copy_only=False))
+    labels = [f"{v:.15g}" if isinstance(v, float) else str(v) for v in values.to_pylist()]
+    return pc.index_in(cells, values), labels
+
+
+def _are_names(numbers: list[str]) -> bool:
+    """Spelt as no program prints a measurement: 007, or 3.10 beside 3.9."""
+    decimals = {len(number.partition(".")[2]) for number in numbers}
+    odd = r"0\d.*" if len(decimals) == 1 else r"0\d.*|\d+\.\d+0"
+    return any(re.fullmatch(odd, number) for number in numbers)
+
+
+def _quartiles(numbers: np.ndarray) -> tuple[pa.Array, list[str]]:
+    finite = np.isfinite(numbers)
+    edges = np.unique(np.quantile(numbers[finite], [0.25, 0.5, 0.75], method="lower"))
     lows = [f"over {edge:.6g}" for edge in edges]
     highs = [f"up to {edge:.6g}" for edge in edges]
     between = (f"{low}, {high}" for low, high in zip(lows, highs[1:], strict=False))
-    return places, [highs[0], *between, lows[-1]]
-
-
-def _as_numbers(cells: pa.Array) -> pa.Array:
-    """If they all are, though a CSV gives them as text. Empty cells become null."""
-    if pa.types.is_boolean(cells.type):
-        return cells
-    if cells.type in (pa.string(), pa.large_string()):
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-    try:
-        numbers = cells.cast(pa.float64())
-    except pa.ArrowException:
-        return cells
-    return pc.if_else(pc.is_finite(numbers), numbers, None)
+    return pa.array(edges.searchsorted(numbers), mask=~finite), [highs[0], *between, lows[-1]]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pipeline.analysis import views
-from pipeline.analysis.best_known import METHOD as BEST_KNOWN
 from pipeline.analysis.charts import Chart, Lines, Section
 from pipeline.analysis.rows import Row, arm_namer, arm_of, grouped, thinned
+from pipeline.analysis.views import BEST_KNOWN
 from pipeline.report import summary, wording
 from pipeline.report.study import StudyCurves, lines_and_panels, shortened
 from pipeline.report.wording import EPSILON, counted, k_axis, percent

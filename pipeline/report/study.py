@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from operator import itemgetter
 
-from pipeline.analysis.best_known import METHOD as BEST_KNOWN
 from pipeline.analysis.charts import Name
 from pipeline.analysis.rows import ARM, ArmKey, Database, Row, arm_of, grouped, short_names
+from pipeline.analysis.views import BEST_KNOWN
 from pipeline.store.manifest import Arm
 
 

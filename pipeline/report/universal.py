@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.analysis.charts import Chart, Lines, Section
 from pipeline.analysis.rows import Database, Row, arm_namer, arm_of, grouped
-from pipeline.analysis.universal import UNIVERSAL_SUMMARY
+from pipeline.analysis.views import UNIVERSAL_SUMMARY
 from pipeline.report import wording
 from pipeline.report.study import by_key, shortened
 from pipeline.report.wording import counted, percent

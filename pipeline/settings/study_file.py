@@ -12,7 +12,8 @@ import yaml
 from pipeline.core.encoding import decode
 from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath, is_uri, read_input, without_secrets
-from pipeline.core.settings import SettingError
+from pipeline.core.settings import SettingError, listed
+from pipeline.core.text import WrittenFloat, WrittenInt
 from pipeline.settings.study import Study, usual_key, usual_spelling
 
 DEEPEST_SETTING = 32
@@ -55,7 +56,7 @@ class StudyFile:
         file = StoragePath.of(path)
         if file.path.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")):
             raise InputError(f"{file.name} is not a study file. Give it with --pairs.")
-        root, settings = _parse(decode(read_input(file), file.name), file.name)
+        root, settings = _parse(decode(read_input(file), file.name)[0], file.name)
         with cls(file.name, {}, root).blamed({}):
             settings = usual_spelling({k: v for k, v in settings.items() if v is not None})
         settings.setdefault("out", default_out(file.name))
@@ -78,22 +79,27 @@ class StudyFile:
             raise InputError(f"{where}: {error}") from None
 
 
+class _Loader(yaml.SafeLoader):
+    """Numbers keep their spelling, for the settings that are text. A date is text."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.endswith(":timestamp"):
+            return node.value
+        value = super().construct_object(node, deep)
+        if type(value) in (int, float) and str(value) != node.value:
+            value = WrittenInt(value) if isinstance(value, int) else WrittenFloat(value)
+            value.text = node.value
+        return value
+
+
 def _parse(text: str, name: str) -> tuple[yaml.Node, dict[Any, Any]]:
-    with _as_yaml(name):
-        root = yaml.compose(text, yaml.SafeLoader)
-    if root is not None:
-        _check_nodes(root, len(text) + MOST_REPEATED, name)
-    with _as_yaml(name):
-        settings = yaml.safe_load(text)
-    if root is None or not isinstance(settings, dict):
-        raise InputError(f"{name}: a study file holds settings, one a line, as in `pairs: a.csv`.")
-    return root, settings
-
-
-@contextmanager
-def _as_yaml(name: str) -> Iterator[None]:
     try:
-        yield
+        if isinstance(root := yaml.compose(text, _Loader), yaml.MappingNode):
+            _check_nodes(root, len(text) + MOST_REPEATED, name)
+            if isinstance(settings := yaml.load(text, _Loader), dict):
+                return root, settings
+    except InputError:
+        raise
     except RecursionError:
         raise _too_deep(name) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as of `!!bool x`
@@ -103,6 +109,7 @@ def _as_yaml(name: str) -> Iterator[None]:
             f"{where}: this is not valid YAML ({getattr(error, 'problem', error)}). "
             "Indent with spaces, and put single quotes around text with a colon or backslash."
         ) from None
+    raise InputError(f"{name}: a study file holds settings, one a line, as in `pairs: a.csv`.")
 
 
 def _check_nodes(root: yaml.Node, allowance: int, name: str) -> None:
@@ -174,7 +181,5 @@ def _beside(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(pairs, str) and not is_uri(pairs) and (folder / pairs).exists():
         settings["pairs"] = str(folder / pairs)
     if models is not None:
-        settings["models"] = [
-            located(m) for m in (models if isinstance(models, list) else [models])
-        ]
+        settings["models"] = list(map(located, listed(models)))
     return settings

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks.intervals import DESIGNS, coverage
+from benchmarks.intervals import DESIGNS, coverage, paired
 from pipeline import InputError, Study, curve, curve_by_passes, differences, least_k, run_study
 from pipeline.analysis.intervals import mean_interval, share_interval
 from pipeline.analysis.views import VIEWS
@@ -14,6 +14,31 @@ from pipeline.analysis.views import VIEWS
 @pytest.mark.parametrize("design", DESIGNS)
 def test_intervals_cover_the_truth_95_times_in_100_when_states_are_clustered(design):
     assert 0.92 <= coverage(*design, studies=400) <= 0.98
+
+
+@pytest.mark.parametrize("design", [(16, 1, 0), (100, 1, 0), (4, 4, 0.5), (20, 5, 0.5), (20, 5, 1)])
+def test_paired_intervals_cover_the_truth_when_few_pairs_differ(design):
+    for differing, gaining in [(0, 1), (0.02, 1), (0.1, 0), (0.25, 1), (0.25, 0.5)]:
+        assert paired(*design, differing, gaining, studies=1000)[0] >= 0.94
+
+
+def test_paired_intervals_are_not_needlessly_wide():
+    _, width, least = paired(100, 1, 0, 0.25, 0.8, studies=1000)
+    assert least < width < 1.25 * least
+
+
+@pytest.mark.parametrize(
+    ("gained", "pairs", "size", "is_shown"),
+    [(4, 16, 1, False), (7, 16, 1, True), (20, 100, 1, True), (20, 100, 5, False)],
+)
+def test_a_gain_is_shown_where_the_sign_test_over_states_shows_it(gained, pairs, size, is_shown):
+    shared = pd.DataFrame({"pair_id": range(pairs), "k": 1, "state": np.arange(pairs) // size})
+    more = shared.assign(method="a", reached=shared.pair_id < gained)
+    ours, theirs = differences(
+        pd.concat([more, more.assign(method="b", reached=False)])
+    ).to_pylist()
+    assert (ours["gained"], ours["difference_low"] > 0) == (gained, is_shown)
+    assert theirs["difference_high"] == pytest.approx(-ours["difference_low"])
 
 
 def test_an_interval_does_not_shrink_to_nothing_when_every_state_agrees():

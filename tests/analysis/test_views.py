@@ -7,7 +7,7 @@ import pytest
 import pipeline
 from pipeline import InputError, best_known, compression, convergence, curve, curve_best_known
 from pipeline.analysis.query import database
-from pipeline.analysis.universal import UNIVERSAL_SUMMARY
+from pipeline.analysis.views import UNIVERSAL_SUMMARY
 from tests.simulated import outcomes, table_of
 
 

@@ -10,14 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from fsspec.implementations.dirfs import DirFileSystem
-from hypothesis import given
-from hypothesis import strategies as st
 
 from pipeline.core.errors import InputError
 from pipeline.pairs.read import read_pairs
-from pipeline.workflows.corpus.documents import documents
-from pipeline.workflows.corpus.sampling import sample
-from pipeline.workflows.corpus.write import serialise
+from pipeline.workflows.corpus.documents import documents, sample
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -127,7 +123,7 @@ def test_a_table_as_a_corpus_is_read_by_the_rules_for_pairs(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
 def test_the_encoding_is_found_wherever_the_sample_ends(tmp_path, monkeypatch, caplog, encoding):
-    monkeypatch.setattr("pipeline.workflows.corpus.documents._SAMPLE", 512)
+    monkeypatch.setattr("pipeline.pairs.input_file._SAMPLE", 512)
     for shift in range(4):
         text = "a" * (200 + shift) + "😀猫😀é" * 100
         (tmp_path / "corpus.txt").write_bytes(text.encode(encoding))
@@ -171,22 +167,3 @@ def test_another_file_is_not_overwritten(draw, tmp_path):
     (tmp_path / "mine.csv").write_text("mine")
     assert "holds something else" in draw("--out", tmp_path / "mine.csv", status=2)
     assert (tmp_path / "mine.csv").read_text() == "mine"
-
-
-texts = st.text("=+-@'\",\t\r\n a1é\x00", min_size=1, max_size=5)
-
-
-@given(
-    st.lists(st.tuples(texts, texts), min_size=1, max_size=3),
-    st.sampled_from(["csv", "tsv", "jsonl", "parquet"]),
-)
-def test_a_written_file_reads_back_exactly_and_holds_no_formula(tmp_path_factory, pairs, form):
-    path = tmp_path_factory.getbasetemp() / f"written.{form}"
-    rows = [{"id": f"n{i}", "state": s, "target": t} for i, (s, t) in enumerate(pairs)]
-    path.write_bytes(serialise(rows, form))
-    assert [(pair.state, pair.target) for pair in read_pairs(str(path))] == pairs
-    if form == "csv":
-        with path.open(newline="") as file:
-            assert not any(
-                cell.startswith(tuple("=+-@")) for row in csv.reader(file) for cell in row
-            )

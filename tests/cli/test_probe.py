@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.pairs.texts import read_texts
+from pipeline.pairs.input_file import read_texts
 from pipeline.workflows.probes.registry import PROBES
 from tests import tiny
 

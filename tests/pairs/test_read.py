@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.pairs import sheet
-from pipeline.pairs.texts import read_texts
+from pipeline.pairs.input_file import read_texts
 from pipeline.settings.framing import Framing
 
 ROWS = [("Café, “yes”;", " Paris"), ('a "b"\nc', " NA"), ("It costs ", "1.50"), ("x", " ")]
@@ -89,9 +89,7 @@ REFUSED = {
     "id,state,target\nx,a,b\nx,c,d\n": "line 3: the id 'x' is also on line 2",
     "id,state,target\n,a,b\n": "line 2: the id is empty",
     "id, state, target\n1, a, b\n": "a space follows every delimiter",
-    "id, state, target\n1, The sky is, blue\n2,It is, late\n": "line 2: a space follows every",
-    "id,\tstate,\ttarget\n1,\ta,\tb\n": "a space follows every delimiter.*in the header too",
-    "state      |target\nThe sky is |blue\nIt is      |late\n": "a space precedes every",
+    "state, target\na,  b\n": "line 2: a space follows every delimiter.*in the header too",
     "state,target\na,b\ntarget,state\nc,d\n": "line 3: the header comes again, in another order",
     FRAME.to_json(orient="values"): "item 1: a pair is an object",
     '{"state": {"0": "a", "1": "b"}, "target": {"0": "c"}}': "item 2: the target is empty",
@@ -108,8 +106,7 @@ REFUSED = {
     '{"state": "a", "target": ["b"]}': "not text",
     '{"state": "a", "target": "b", "target": "c"}': "one key twice",
     '{"state": "\\ud83d", "target": "b"}': "surrogate",
-    "state,target\né,b\n".encode() + b"\xe9,c\n": "line 3: this is not text in one known",
-    "state,target\nПривет,b\n".encode("cp1251"): "Save the file as UTF-8",
+    "state,target\né,b\n".encode() + b"\x81,c\n": "line 3: this is not text in one known",
     b"PK\x03\x04rest": "Save the sheet as CSV",
     b"PAR1cut short": "not a whole Parquet file",
 }
@@ -274,6 +271,10 @@ TWO_READINGS = [
     ("id, state, target\n1, a, b\n2,c,!\n", [(" a", " b"), ("c", "!")], "a space follows"),
     ("state,target,n\na, b, 1\nc, d, 2\ne, f,3\n", [("a", " b"), ("c", " d"), ("e", " f")], "pad"),
     ("state,target\nab  ,c\ndefg,!\n", [("ab  ", "c"), ("defg", "!")], "a space precedes"),
+    ("state  |target\nIt is  |1\nSo     |!\n", [("It is  ", "1"), ("So     ", "!")], "precedes"),
+    (" state , target\nNo. ,01\nAt ,2\nb,!\n", [("No. ", "01"), ("At ", "2"), ("b", "!")], "prec"),
+    ("id, state, target\n1, a, b\n2,c, d\n", [(" a", " b"), ("c", " d")], "a space follows"),
+    ("id,\tstate,\ttarget\n1,\ta,\tb\n", [("\ta", "\tb")], "a space follows"),
     ("state,target\n a , b\n", [(" a ", " b")], "a space precedes"),
     ("state,target\na, b\nc, d,\n", [("a", " b"), ("c", " d")], "line 3 ends in a spare"),
     ("state,target\na, b\r\n", [("a", " b")], "line 2 ends in another line break"),
@@ -307,6 +308,19 @@ ONE_READING = [
 def test_a_file_with_one_sound_reading_gets_no_warning(read, caplog, content, rows):
     assert texts(read(content)) == rows
     assert not caplog.records
+
+
+def test_numbers_in_json_stay_as_they_were_written(read):
+    line = '{"id": %s, "state": "a", "target": %s, "version": %s, "weight": %s}\n'
+    pairs = read(
+        line % ("1.10", "2.50", "3.10", "0.5") + line % ("1.1", "1e3", "3", "1.0"), "p.json"
+    )
+    assert pairs.table.select(["pair_id", "target", "version", "weight"]).to_pydict() == {
+        "pair_id": ["1.10", "1.1"],
+        "target": ["2.50", "1e3"],
+        "version": ["3.10", "3"],
+        "weight": [0.5, 1.0],
+    }
 
 
 def test_a_reply_that_opens_with_a_space_gets_one_warning(read, caplog):

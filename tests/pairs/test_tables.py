@@ -15,8 +15,8 @@ from pipeline import Study, run_study
 from pipeline.analysis.query import database
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
-from pipeline.pairs.nesting import DEEPEST_CELL
 from pipeline.pairs.read import read_pairs
+from pipeline.pairs.sheet import DEEPEST_CELL
 
 ROWS = [
     {"id": "a", "state": "It is", "target": " late", "target_ids": [5, 6], "kind": "x"},

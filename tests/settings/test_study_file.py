@@ -1,3 +1,4 @@
+import pickle
 import re
 from pathlib import Path
 
@@ -87,6 +88,19 @@ def test_an_alias_may_share_settings_between_methods(tmp_path):
     (tmp_path / "study.yaml").write_text(f"pairs: a.csv\nmodels: [b]\n{methods}")
     configs = searches_of(load_study(tmp_path / "study.yaml"))
     assert [(each.name, each.config.budget) for each in configs] == [("soft", 50), ("soft", 70)]
+
+
+def test_a_number_that_stands_for_text_stays_as_it_was_written(tmp_path):
+    (tmp_path / "study.yaml").write_text(
+        "pairs: a.csv\nmodels: [{name: b, revision: 1.10}]\nout: 2026-01-02\nseed: 0x10\n"
+        "ban: [007, 1_000, 12:30, 5]\nmethods: [{name: soft, label: 3.10, rate: [0.10, 1]}]\n"
+    )
+    study = pickle.loads(pickle.dumps(load_study(tmp_path / "study.yaml")))
+    assert (study.models[0].revision, study.out, study.seed) == ("1.10", "2026-01-02", 16)
+    assert study.ban == ("007", "12:30", "1_000", "5")
+    assert [each.label for each in searches_of(study)] == ["3.10 rate=0.1", "3.10 rate=1"]
+    flag = method_entry("{name: auto, label: 010}")
+    assert Study(pairs="a", models="b", methods=flag).methods[0].label == "010"
 
 
 def test_results_are_named_after_a_file_of_pairs_if_there_is_one():

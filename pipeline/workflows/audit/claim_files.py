@@ -7,9 +7,9 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath
 from pipeline.pairs.cells import as_ids, as_text
 from pipeline.pairs.columns import find_column
+from pipeline.pairs.input_file import InputFile
 from pipeline.pairs.named import NamedColumns
-from pipeline.pairs.parse import ParsedColumns, parse_column
-from pipeline.pairs.read import read_sheet
+from pipeline.pairs.parse import ParsedColumns
 from pipeline.settings.framing import Framing
 from pipeline.settings.goal import GoalSettings
 from pipeline.workflows.audit.claims import Claim, Claims
@@ -23,17 +23,19 @@ _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 
 
 def claims_in_file(path: StoragePath, framing: Framing, goal: GoalSettings) -> Claims:
-    sheet = read_sheet(path, NamedColumns.of(framing, goal).header(stateless=framing.stateless))
+    sheet = InputFile(path).sheet(
+        NamedColumns.of(framing, goal).header(stateless=framing.stateless)
+    )
     pairs = ParsedColumns(sheet, framing, goal).pairs()
     ids, text = sheet.choose(_PROMPT_IDS), sheet.choose(_PROMPT)
     if not ids and not text:
         raise InputError(
             f"{sheet.name} has no column of prompts. Name it prompt_ids, or prompt for text."
         )
-    claimed = parse_column(sheet, sheet.choose(_CLAIMED), _as_truth)
+    claimed = sheet.parse(sheet.choose(_CLAIMED), _as_truth)
     # One of the paper's files gives a prompt of one token to the pairs that need none.
-    needless = parse_column(sheet, find_column(sheet.columns, ["base_correct"]), _as_truth)
-    columns = parse_column(sheet, ids, as_ids), parse_column(sheet, None if ids else text, as_text)
+    needless = sheet.parse(find_column(sheet.columns, ["base_correct"]), _as_truth)
+    columns = sheet.parse(ids, as_ids), sheet.parse(None if ids else text, as_text)
     if unclaimed := claimed.count(False):
         log.warning("Rows that claim no success, and are left out: %d.", unclaimed)
     claims = [

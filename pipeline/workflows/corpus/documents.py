@@ -1,131 +1,132 @@
-"""A corpus as a stream of documents, from text, CSV, TSV, JSON Lines or Parquet."""
+"""A corpus as a stream of documents, and a seeded sample of them in constant memory."""
 
-import io
-import json
+import glob
+import heapq
+import logging
+import random
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import TypeVar
 
+import huggingface_hub
 import pyarrow as pa
-import pyarrow.parquet as pq
+from pyarrow import fs
 
-from pipeline.core.encoding import recognise
 from pipeline.core.errors import InputError, gist
-from pipeline.core.files import StoragePath
+from pipeline.core.files import StoragePath, is_uri
 from pipeline.pairs.columns import Header
-from pipeline.pairs.delimited import data_rows
-from pipeline.pairs.dialect import Lines, dialect_of
-from pipeline.workflows.corpus.sources import DELIMITED, JSON, files_of, suffix_of
+from pipeline.pairs.input_file import DELIMITED, JSON, InputFile, suffix_of
 
-_SAMPLE, _LONGEST_DOCUMENT = 2**20, 2**20
-# The longest start of some bytes that ends between two characters, in UTF-8, UTF-16 and UTF-32.
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:.{4})*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# A folder stands for its files of the first of these kinds that it has. So a list of contents
+# beside the texts, or a LICENSE beside a table, is not taken for a part of the corpus.
+_KINDS = ((".txt", ".text", ".raw", ".tokens", ".parquet", *JSON), DELIMITED, ("",))
+_WIKITEXT = "hf://datasets/Salesforce/wikitext/wikitext-103-raw-v1/train-*.parquet"
 
 
 def documents(corpus: str, column: str) -> Iterator[str]:
     """A table's rows, or a text's paragraphs."""
     advice = "Name the one with the text in --column."
     header = Header(((column,),), "document", f'{{"{column}": "..."}}', advice)
-    for path in files_of(corpus):
+    for path in _files_of(corpus):
         try:
-            yield from _documents(path, header)
+            yield from InputFile(path, streamed=True).documents(header)
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{path.name} cannot be read: {gist(error)}.") from None
 
 
-def _documents(path: StoragePath, header: Header) -> Iterator[str]:
-    with _unpacked(path) as stream:
-        sample = stream.read(_SAMPLE)
-    if sample.startswith(b"PAR1"):
-        return _parquet(path, header)
-    if sample.startswith(b"PK\x03\x04"):
-        raise InputError(f"{path.name} is not a corpus. Save it as text, CSV or Parquet.")
-    if len(sample) == _SAMPLE and (whole := _WHOLE_CHARACTERS.match(sample)):
-        sample = whole.group()
-    start = recognise(sample, path.name)
-    lines, suffix = partial(_lines, path, start.encoding), suffix_of(path.name)
-    if suffix in JSON or re.match(r'\W*\{\s*"\w+"\s*:', str(start)[:400]):
-        return _json_lines(lines(), path.name, header)
-    if suffix in DELIMITED:
-        return _delimited(lines, path.name, header)
-    return _paragraphs(lines(_LONGEST_DOCUMENT))
+def _files_of(corpus: str) -> list[StoragePath]:
+    if corpus.lower() in ("wikitext", "salesforce/wikitext") and not Path(corpus).exists():
+        corpus = _WIKITEXT
+    if corpus.startswith("hf://"):
+        paths = _on_the_hub(corpus)
+    elif is_uri(corpus) or Path(corpus).expanduser().exists():
+        paths = [StoragePath.of(corpus)]
+    else:
+        paths = [StoragePath.of(path) for path in sorted(glob.glob(corpus))]  # noqa: PTH207
+    try:
+        files = [file for path in paths for file in _within(path)]
+    except OSError as error:
+        raise InputError(f"{paths[0].name} cannot be listed: {gist(error)}.") from None
+    if not files:
+        raise InputError(
+            f"{corpus}: there is no such file, and no folder of text, CSV, JSON Lines or Parquet. "
+            "For the Hugging Face hub, write hf://datasets/OWNER/NAME/PATTERN, or wikitext."
+        )
+    return files
 
 
-@contextmanager
-def _unpacked(path: StoragePath) -> Iterator[IO[bytes]]:
-    with path.system.open_input_file(path.path) as file:
-        gzipped = file.read(2) == b"\x1f\x8b"
-        file.seek(0)
-        raw: Any = pa.CompressedInputStream(file, "gzip") if gzipped else file
-        yield io.BufferedReader(raw, _SAMPLE)
+def _on_the_hub(address: str) -> list[StoragePath]:
+    hub = huggingface_hub.HfFileSystem()
+    try:
+        paths = sorted(hub.glob(address.removeprefix("hf://")))
+    except Exception as error:  # the hub's client raises many kinds
+        raise InputError(
+            f"{address}: the Hugging Face hub did not supply it ({gist(error)}). Check the name "
+            "and the connection; a private data set needs HF_TOKEN."
+        ) from None
+    system = fs.PyFileSystem(fs.FSSpecHandler(hub))
+    return [StoragePath(system, path, f"hf://{path}") for path in paths]
 
 
-def _lines(path: StoragePath, encoding: str, longest: int = -1) -> Iterator[str]:
-    with _unpacked(path) as stream:
-        text = io.TextIOWrapper(stream, encoding)
-        try:
-            while line := text.readline(longest):
-                yield line.lstrip("\ufeff")
-        except UnicodeError:
-            raise InputError(
-                f"{path.name} is not text in one encoding. Save the file as UTF-8."
-            ) from None
+def _within(path: StoragePath) -> list[StoragePath]:
+    if (kind := path.info().type) != fs.FileType.Directory:
+        return [path] if kind == fs.FileType.File else []
+    infos = path.system.get_file_info(fs.FileSelector(path.path, recursive=True))
+    names = sorted(info.path.removeprefix(path.path).lstrip("/") for info in infos if info.is_file)
+    shown = [name for name in names if "/." not in f"/{name}"]
+    kinds = ([name for name in shown if suffix_of(name) in suffixes] for suffixes in _KINDS)
+    wanted, *others = [found for found in kinds if found] or [[]]
+    if others:
+        log.warning(
+            "%s: files of another kind than %s are left out (%d, such as %s). To choose the "
+            "files, give a pattern.",
+            *(path.name, wanted[0], sum(map(len, others)), others[0][0]),
+        )
+    return [path / name for name in wanted]
 
 
-def _paragraphs(lines: Iterator[str]) -> Iterator[str]:
-    held: list[str] = []
-    size = 0
-    for line in lines:
-        if line.strip():
-            held.append(line)
-            size += len(line)
-        if held and (not line.strip() or size >= _LONGEST_DOCUMENT):
-            yield "".join(held)
-            held, size = [], 0
-    yield "".join(held)
+def sample(
+    documents: Iterable[str],
+    quotas: dict[int, int],
+    spare: int,
+    cut: Callable[[str, int], T | None],
+    seed: int,
+) -> dict[int, list[T]]:
+    """For each length, up to its quota of distinct states, none overlapping another.
 
-
-def _delimited(lines: Lines, name: str, header: Header) -> Iterator[str]:
-    dialect = dialect_of(lines, name, header)
-    index = dialect.titles.index(_column(dialect.titles, name, header))
-    return (row.cells[index] for row in data_rows(dialect, lines(), header))
-
-
-def _json_lines(lines: Iterator[str], name: str, header: Header) -> Iterator[str]:
-    ((column,),) = header.needs
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
+    `cut` makes a state of so many tokens from the start of a passage, if it can. Each passage draws
+    a lot and the lowest lots win, so only the few that could still win are ever tokenized.
+    """
+    lots = random.Random(seed)
+    held: dict[int, list[tuple[float, int, T]]] = {length: [] for length in quotas}  # heaps
+    seen: set[T] = set()
+    lengths = [length for length, quota in quotas.items() if quota]
+    for number, (length, passage) in enumerate(_passages(documents, lengths, spare)):
+        lot, heap = -lots.random(), held[length]
+        full = len(heap) == quotas[length]
+        if (full and lot < heap[0][0]) or (state := cut(passage, length)) is None or state in seen:
             continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        where = f"{name}, line {number}"
-        if not isinstance(row, dict):
-            raise InputError(
-                f"{where}: this is not a JSON object. A corpus in JSON has one a line, as in "
-                f"{header.example}."
-            )
-        yield _text(row[column if column in row else _column(list(row), where, header)], where)
+        seen.add(state)
+        (heapq.heapreplace if full else heapq.heappush)(heap, (lot, number, state))
+    return {
+        length: [each[2] for each in sorted(heap, reverse=True)] for length, heap in held.items()
+    }
 
 
-def _parquet(path: StoragePath, header: Header) -> Iterator[str]:
-    with path.system.open_input_file(path.path) as source:
-        file = pq.ParquetFile(source)
-        column = _column(file.schema_arrow.names, path.name, header)
-        for batch in file.iter_batches(1000, columns=[column]):
-            yield from (_text(cell, path.name) for cell in batch[0].to_pylist())
-
-
-def _column(names: list[str], where: str, header: Header) -> str:
-    if header.missing(names):
-        header.check(names, where)
-    return header.columns(names)[0]
-
-
-def _text(cell: Any, where: str) -> str:
-    if cell is not None and not isinstance(cell, str):
-        raise InputError(f"{where}: {repr(cell)[:40]} is not text. Choose another --column.")
-    return (cell or "").replace("\r\n", "\n")
+def _passages(
+    documents: Iterable[str], lengths: Sequence[int], spare: int
+) -> Iterator[tuple[int, str]]:
+    """Runs of words, for each length in turn. A word is a token or more, so they are enough."""
+    words = {n: re.compile(rf"(?:\s*+\S{{1,16}}+){{1,{n + spare}}}") for n in lengths}
+    turns = cycle(lengths)
+    length = next(turns)
+    for document in documents:
+        position = 0
+        while passage := words[length].match(document, position):
+            yield length, passage.group()
+            position, length = passage.end(), next(turns)

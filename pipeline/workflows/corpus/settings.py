@@ -41,6 +41,10 @@ class DrawSettings(Settings):
         return "labels" if self.label else (self.targets or "next").partition(":")[0]
 
     @property
+    def is_ranked(self) -> bool:
+        return self.kind in ("top", "ranks")
+
+    @property
     def count(self) -> int:
         """Of tokens for `next`, and of targets otherwise."""
         return len(self.label) or int((self.targets or "").partition(":")[2] or 1)
