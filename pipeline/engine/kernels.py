@@ -10,6 +10,8 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.pytorch_utils import Conv1D
 
+from pipeline.models.in_memory import is_hooked
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
@@ -30,6 +32,8 @@ def fast_copy(network: Any, *, bf16: bool = False) -> Any:
     """
     shared = [*network.parameters(), *network.buffers(), *quantised_layers(network)]
     fast = copy.deepcopy(network, {id(part): part for part in shared})
+    if is_hooked(network):  # A layer that is replaced would lose its hooks.
+        return fast
     for name, layer in list(fast.named_modules()):
         if (faster := _faster(layer)) is not None:
             fast.set_submodule(name, faster)

@@ -20,6 +20,7 @@ from pipeline.engine.kernels import fast_copy
 from pipeline.engine.padded import logits_at
 from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.models.device import upload
+from pipeline.models.in_memory import is_hooked
 
 KEPT_OPENING_TOKENS = 4096  # whose keys and values are kept, unless the last opening has more
 
@@ -44,6 +45,8 @@ class Tree:
 
 class PackedForward:
     def __init__(self, network: Any, *, bf16: bool = False) -> None:
+        if is_hooked(network):
+            raise ValueError("its hooks would see a whole batch as one sequence")
         self.network = fast_copy(network, bf16=bf16)
         self.network.set_attn_implementation(PREFIX_TREE)
         self._wanted = torch.empty(0)

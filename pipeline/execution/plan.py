@@ -92,6 +92,7 @@ class Plan:
             table=self.table,
             model=model.source.name,
             revision=model.revision,
+            behaviour=model.behaviour,
             precision=experiment.precision or precision,
             method=label,
             settings=settings,

@@ -1,17 +1,20 @@
 """LoRA adapters, which the optional package peft applies."""
 
 import json
+import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.modeling_utils import load_state_dict
 
 from pipeline.core.errors import InputError
 from pipeline.models.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, folder_of
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_DUPLICATE = re.compile(r"\.(modules_to_save|original_module)\.")
 # These work in PeftModel's own forward, and leave the model inside it as it was or unusable.
 _OUTSIDE_THE_LAYERS = ("XLORA", "POLY")
 
@@ -45,6 +48,26 @@ def check_adapter(settings: Mapping[str, Any], name: str) -> None:
         )
 
 
+def embedding_rows(adapter: Checkpoint, skeleton: Any) -> int | None:
+    """The height of the embeddings, if the adapter holds them whole."""
+    path = next(filter(None, map(adapter.file, _WEIGHTS)))
+    table = skeleton.get_input_embeddings()
+    layer = next(name for name, each in skeleton.named_modules() if each is table)
+    whole = re.compile(rf"\.{re.escape(layer)}(\.token_adapter)?(\.base_layer)?\.weight$")
+    saved = load_state_dict(str(path), map_location="meta")
+    return next((len(weight) for key, weight in saved.items() if whole.search(key)), None)
+
+
+def resize_embeddings(network: Any, rows: int) -> None:
+    """New rows are the mean of the others, as in peft, but without its trace of noise."""
+    old = len(network.get_input_embeddings().weight)
+    with torch.random.fork_rng(devices=[]):
+        network.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
+        for weight in layer.parameters():
+            weight.data[old:] = weight.data[:old].mean(0)
+
+
 def apply_adapter(network: Any, adapter: Checkpoint) -> Any:
     """The network with the adapter's layers in it. Merging them would round the weights."""
     from peft import PeftConfig, PeftModel
@@ -55,7 +78,9 @@ def apply_adapter(network: Any, adapter: Checkpoint) -> Any:
     report = wrapped.load_adapter(
         adapter.location, "default", revision=adapter.commit, torch_device=str(network.device)
     )
-    if unmatched := [*report.missing_keys, *report.unexpected_keys]:
+    # With resized embeddings, peft saves each of its `modules_to_save` under three names.
+    unexpected = [key for key in report.unexpected_keys if not _DUPLICATE.search(key)]
+    if unmatched := [*report.missing_keys, *unexpected]:
         raise ValueError(f"the adapter's weights do not match its base model's, at {unmatched[0]}")
     return wrapped.get_base_model()
 

@@ -1,4 +1,4 @@
-"""Where each architecture keeps its parts."""
+"""Where each architecture keeps its parts, and what its configuration says of them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,6 +19,7 @@ class Architecture:
     fused: Literal["by_kind", "by_head"] | None = None
 
 
+_HUB_EXPERTS = ("deepgemm", "deepgemm_megamoe", "sonicmoe")
 _LLAMA = Architecture(
     blocks="layers",
     final_norm="norm",
@@ -50,3 +51,17 @@ def architecture_of(network: Any) -> Architecture:
 
 def blocks_of(network: Any) -> Any:
     return network.base_model.get_submodule(architecture_of(network).blocks)
+
+
+def positions_of(config: Any) -> int:
+    """The longest sequence that the model takes, or 0 if it states no limit."""
+    text, names = config.get_text_config(), ("max_position_embeddings", "max_seq_len")
+    return next(filter(None, (getattr(text, name, None) for name in names)), 0)
+
+
+def names_hub_kernel(config: Any) -> bool:
+    """For its attention or its experts."""
+    return any(
+        "/" in str(each._attn_implementation) or each._experts_implementation in _HUB_EXPERTS
+        for each in (config, config.get_text_config())
+    )

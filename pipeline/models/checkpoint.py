@@ -11,11 +11,13 @@ from transformers.utils.hub import cached_file
 from pipeline.core.errors import InputError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _ADAPTER = (ADAPTER_CONFIG, "adapter_model.bin")
 _DESCRIPTIONS = (CONFIG, "tokenizer*", "vocab*", "merges.txt", "*.model", "*.jinja")
-_OTHERS = ("generation_config.json", "*tokens*.json", "*.py")
+_VERSIONED = _WEIGHTS + _ADAPTER + _DESCRIPTIONS
+_TOKENS, _CODE = ("added_tokens.json", "special_tokens_map.json"), ("*.py",)
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
 
@@ -29,7 +31,11 @@ class Checkpoint:
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
-        return cls(str(folder), fingerprint=_fingerprint(folder), written=_written(folder))
+        return cls(
+            str(folder),
+            fingerprint=_fingerprint(_files(folder, _VERSIONED)),
+            written=_written(folder),
+        )
 
     @classmethod
     def on_hub(cls, name: str, revision: str | None) -> Self:
@@ -56,7 +62,12 @@ class Checkpoint:
     def has_changed(self) -> bool:
         folder = Path(self.location)
         touched = not self.commit and folder.is_dir() and _written(folder) != self.written
-        return touched and _fingerprint(folder) != self.fingerprint
+        return touched and self.in_folder(folder).fingerprint != self.fingerprint
+
+    def other_fingerprints(self, *, with_code: bool) -> dict[str, str]:
+        """By name, of the files in a folder that shape the model and are not in its revision."""
+        files = [] if self.commit else _files(Path(self.location), _TOKENS + _CODE * with_code)
+        return {path.name: _fingerprint([path]) for path in files}
 
 
 def folder_of(location: str, *, is_path: bool = False) -> Path | None:
@@ -86,17 +97,17 @@ def _files(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def _written(folder: Path) -> int:
-    files = map(Path.stat, _files(folder, _WEIGHTS + _ADAPTER + _DESCRIPTIONS + _OTHERS))
+    files = map(Path.stat, _files(folder, (*_VERSIONED, *_TOKENS, *_CODE, GENERATION_CONFIG)))
     return hash(tuple((file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files))
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(files: list[Path]) -> str:
     """Of the files' contents. A large file is sampled, so that this takes no time.
 
     Stored studies hold it, so that of a plain model's folder must never change.
     """
     digest = hashlib.sha256()
-    for path in _files(folder, _WEIGHTS + _ADAPTER + _DESCRIPTIONS):
+    for path in files:
         size = path.stat().st_size
         digest.update(f"{path.name}:{size}".encode())
         with path.open("rb") as file:

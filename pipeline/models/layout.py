@@ -35,7 +35,8 @@ class Layout:
         self.opening, self.closing = self._marks
         if self.chat:
             opening, closing = self.chat.surroundings()
-            self.opening, self.closing = self.started(vocabulary.encode(opening)), self._on(closing)
+            self.opening = self.started(vocabulary.encode(opening))
+            self.closing = vocabulary.encode_continuation(closing)
 
     def pose(self, pair: Pair) -> Problem:
         if self.framing.stateless:
@@ -131,9 +132,9 @@ class Layout:
 
     def _spliced(self, state: Ids, cells: Cells) -> tuple[Ids, Ids]:
         """The state's ids stay as they are, and each text beside them is tokenized by itself."""
-        text, closing = "", ""
+        vocabulary, text, closing = self.vocabulary, "", ""
         if self.chat:
-            text, closing = self.chat.surroundings({**cells, STATE: self.vocabulary.decode(state)})
+            text, closing = self.chat.surroundings({**cells, STATE: vocabulary.decode(state)})
         ids: list[int] = []
         cut, first = 0, True
         for literal, name in self._slots:
@@ -142,7 +143,7 @@ class Layout:
                 text += cells[name]
                 continue
             if text:
-                ids += self.vocabulary.encode(text) if first else self._on(text)
+                ids += (vocabulary.encode if first else vocabulary.encode_continuation)(text)
             text, first = "", False
             cut = len(ids) if name == PROMPT else cut
             ids += state if name == STATE else ()
@@ -157,12 +158,6 @@ class Layout:
 
     def _opened(self, ids: Sequence[int]) -> Ids:
         return self.started(ids) if self.chat else (*self._marks[0], *ids)
-
-    def _on(self, text: str) -> Ids:
-        """The tokens of a text that continues another."""
-        vocabulary = self.vocabulary
-        exact = vocabulary.encode_after(vocabulary.encode("a"), text)
-        return tuple(exact or vocabulary.encode(text))
 
     def _stand_in(self, given: Ids) -> Ids:
         """A model cannot read nothing, so it reads what parts one document from the next."""

@@ -12,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 from transformers.utils.import_utils import is_accelerate_available
 
 from pipeline.core.errors import LoadError, gist
-from pipeline.models.adapters import apply_adapter
+from pipeline.models.adapters import apply_adapter, resize_embeddings
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.in_memory import InMemory
 from pipeline.models.model import Model
@@ -102,6 +102,7 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
             options["device_map"] = {"": 0 if on_gpu else "cpu"}
         network, report = auto_class(config).from_pretrained(
             location,
+            config=config,
             dtype=float_type(config, precision, on_gpu),
             output_loading_info=True,
             use_kernels=False,  # On CUDA, Transformers would swap in layers from the hub.
@@ -114,6 +115,8 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
         )
     if on_gpu and network.device.type == "cpu":
         network.cuda()
+    if source.rows:
+        resize_embeddings(network, source.rows)
     trained = source.untrained is None
     return apply_adapter(network, source.adapter) if source.adapter and trained else network
 
@@ -132,7 +135,7 @@ def _location(source: Source, weights: Checkpoint, config: Any) -> Iterator[str]
                     Path(folder, path.name).symlink_to(path)
         else:  # Only weights that are loaded can be quantised.
             with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(source.untrained)
+                torch.default_generator.manual_seed(source.untrained)
                 options = {"trust_remote_code": source.trust_remote_code}
                 auto_class(config).from_config(config, **options).save_pretrained(folder)
         yield folder

@@ -9,6 +9,7 @@ import torch
 
 from pipeline.core.errors import PairError
 from pipeline.core.records import Floats, Problem
+from pipeline.models.architectures import positions_of
 from pipeline.models.layout import Layout
 from pipeline.models.vocabulary import Vocabulary
 
@@ -72,15 +73,9 @@ class Model:
         """Checks the tokens too, as typed text or a template may bring one that the model lacks."""
         if given := problem.before + problem.after:
             self.layout.check_tokens("model's input", given)
-        limit = self._positions
+        limit = positions_of(self.network.config)
         if 0 < limit < problem.longest(k):
             raise PairError(
                 f"With a prompt of {k} tokens this pair needs {problem.longest(k)} positions, and "
                 f"{self.name} has {limit}. Shorten the state or leave out the longest lengths."
             )
-
-    @cached_property
-    def _positions(self) -> int:
-        config = self.network.config.get_text_config()
-        names = "max_position_embeddings", "max_seq_len"
-        return next(filter(None, (getattr(config, name, None) for name in names)), 0)

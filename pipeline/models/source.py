@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from transformers.utils import logging as transformers_logging
 
 from pipeline.core.errors import InputError, PairError, gist
 from pipeline.core.settings import listed
-from pipeline.models.adapters import base_of
-from pipeline.models.checkpoint import Checkpoint, folder_of
+from pipeline.models.adapters import base_of, embedding_rows
+from pipeline.models.architectures import names_hub_kernel
+from pipeline.models.checkpoint import GENERATION_CONFIG, Checkpoint, folder_of
 from pipeline.models.in_memory import InMemory
 from pipeline.models.layout import EncoderDecoderLayout, Layout
 from pipeline.models.modes import standard_modes
@@ -33,7 +34,7 @@ from pipeline.settings.study import Job, ModelSpec
 log = logging.getLogger(__name__)
 
 _ENCODER_DECODERS = ("t5", "mt5", "umt5")
-_END = "eos_token_id"
+_END, _TOKENIZER = "eos_token_id", "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Source:
     framing: Framing
     precision: str | None = None  # the only one there is, if it is quantised already or in memory
     untrained: int | None = None  # the seed of fresh weights, to stand in for the stored ones
+    rows: int | None = None  # of the embeddings, where an adapter has resized them
 
     @property
     def location(self) -> str:
@@ -78,6 +80,18 @@ class ModelInfo:
         parts = dict.fromkeys([self.source.adapter, self.source.weights])
         return "+".join(part.revision for part in parts if part)
 
+    @cached_property
+    def behaviour(self) -> dict[str, Any]:
+        """What shapes a study's rows and is not in the revision, which its file names hold."""
+        weights = self.source.weights
+        facts: dict[str, Any] = {"eos_token_id": sorted(self.vocabulary.ends)}
+        if isinstance(weights, InMemory):
+            return facts | weights.behaviour
+        has_code = hasattr(self.config, "auto_map")
+        for files in filter(None, (weights, self.source.adapter)):
+            facts |= files.other_fingerprints(with_code=has_code)
+        return facts
+
     @property
     def vocabulary(self) -> Vocabulary:
         return self.layout.vocabulary
@@ -88,22 +102,24 @@ def describe(spec: ModelSpec, job: Job | None = None) -> ModelInfo:
     """Reads the model's configuration and tokenizer, and refuses a model that cannot be used."""
     job = job or Job(models=(spec,), workers=0)
     transformers_logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    for library in ("huggingface_hub", "bitsandbytes"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     stored = spec.model is None
     folder = folder_of(spec.folder or spec.name, is_path=bool(spec.folder)) if stored else None
     try:
         source = _source(spec, job, folder)
         config = read_config(source)
         _check_kind(config, spec.name)
-        source = replace(source, precision=_only_precision(source, config))
-        layout = read_layout(source, config.get_text_config().vocab_size)
+        precision, rows = _only_precision(source, config), _resized_rows(source, config)
+        source = replace(source, precision=precision, rows=rows)
+        layout = read_layout(source, rows or config.get_text_config().vocab_size)
     except InputError:
         raise
     except Exception as error:  # the hub's client and the tokenizers raise many kinds
         raise InputError(f"{spec.name}: {_advice(error, on_hub=stored and not folder)}") from None
     model = ModelInfo(source, config, layout)
-    for precision in job.precision:
-        check_precision(model, precision)
+    for asked in job.precision:
+        check_precision(model, asked)
     _warn_of_bans(layout.vocabulary, job.ban, spec.name)
     _warn_of_framing(layout, spec.name)
     return model
@@ -124,7 +140,11 @@ def check_precision(model: ModelInfo, precision: str) -> None:
 def read_config(source: Source) -> Any:
     if isinstance(source.weights, InMemory):
         return source.weights.network.config
-    return AutoConfig.from_pretrained(source.weights.location, **source.options(source.weights))
+    config = AutoConfig.from_pretrained(source.weights.location, **source.options(source.weights))
+    # Flash attention comes from the hub too, unless its package is installed.
+    if names_hub_kernel(config) or "flash" in str(config._attn_implementation):
+        config._attn_implementation = config._experts_implementation = None
+    return config
 
 
 def read_layout(source: Source, rows: int) -> Layout:
@@ -172,7 +192,7 @@ def _tokenizer(source: Source, config: Any) -> Any:
     if isinstance(source.weights, InMemory):
         return source.weights.tokenizer
     adapter = source.adapter
-    files = adapter if adapter and adapter.file("tokenizer_config.json") else source.weights
+    files = adapter if adapter and adapter.file(_TOKENIZER) else source.weights
     # An adapter's folder has no configuration to say what kind of tokenizer it holds.
     return AutoTokenizer.from_pretrained(files.location, config=config, **source.options(files))
 
@@ -182,7 +202,7 @@ def _end_tokens(source: Source, config: Any) -> frozenset[int]:
     if isinstance(source.weights, InMemory):
         stated.append(getattr(source.weights.network.generation_config, _END))
     else:
-        paths = (c.file("generation_config.json") for c in (source.weights, source.adapter) if c)
+        paths = (c.file(GENERATION_CONFIG) for c in (source.weights, source.adapter) if c)
         stated += [json.loads(path.read_bytes()).get(_END) for path in paths if path]
     return frozenset(end for ends in stated for end in listed(ends) if end is not None)
 
@@ -222,6 +242,17 @@ def _only_precision(source: Source, config: Any) -> str | None:
     if precision := quantised_as(config):
         check_loadable(config, source.name)
     return precision
+
+
+def _resized_rows(source: Source, config: Any) -> int | None:
+    """The height of the embeddings that an adapter saved, or else what its tokenizer needs."""
+    if source.adapter is None:
+        return None
+    rows = embedding_rows(source.adapter, skeleton(config, source.name, source.trust_remote_code))
+    usual = config.get_text_config().vocab_size
+    if rows is None and source.adapter.file(_TOKENIZER):
+        rows = max(len(_tokenizer(source, config)), usual)
+    return None if rows == usual else rows
 
 
 def _warn_of_bans(vocabulary: Vocabulary, words: tuple[str, ...], name: str) -> None:

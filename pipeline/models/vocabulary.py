@@ -80,6 +80,10 @@ class Vocabulary:
                 return rest
         return None
 
+    def encode_continuation(self, text: str) -> tuple[int, ...]:
+        """The tokens of a text that follows some other text."""
+        return tuple(self.encode_after(self._anchor, text) or self.encode(text))
+
     def misread(self, texts: list[str]) -> dict[str, str]:
         """What the model reads in place of each text that has characters the tokenizer lacks."""
         if not texts:

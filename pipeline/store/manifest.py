@@ -59,6 +59,7 @@ class Arm(_Record):
     # `settings` and `shared` keep the budget, lengths and pairs that the study began with.
     steps: tuple[Step, ...] = ()
     additions: tuple[Addition, ...] = ()
+    behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
 
     @cached_property
     def stem(self) -> str:
@@ -115,6 +116,8 @@ class Arm(_Record):
         """Why this arm cannot stand beside a stored one."""
         if self.model == stored.model and self.revision != stored.revision:
             yield f"the revision of {self.model} was {stored.revision} and is now {self.revision}"
+        elif self.model == stored.model and self.behaviour:
+            yield from _changed_behaviour(stored.behaviour, self.behaviour, self.model)
         if self.table != stored.table and "pairs" in self.shared.keys() & stored.shared.keys():
             yield f"its pairs are those of the table {stored.table}"
         if self.table == stored.table:
@@ -177,6 +180,20 @@ class Manifest(_Record):
                 "checksums": self.checksums | new.checksums,
             }
         )
+
+
+def _changed_behaviour(old: dict[str, Any] | None, new: dict[str, Any], name: str) -> Iterator[str]:
+    """`ModelInfo.behaviour` gives both. A hook that leaves the logits as they were is no change."""
+    if old is None:
+        if new.get("hooked"):
+            yield f"{name} has a hook, and an earlier release recorded none"
+        return
+    rounding = max(each.get("rounding", 0) for each in (old, new))
+    logits = zip(old.get("logits", ()), new.get("logits", ()), strict=False)
+    if any(abs(was - now) > rounding for was, now in logits):
+        yield f"{name} gives other logits from the same weights, as when a hook has changed"
+    compared = dict.fromkeys(("logits", "rounding", "hooked"))
+    yield from _changes(old | compared, new | compared, f" of {name}")
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], owner: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
@@ -130,3 +130,28 @@ def test_an_adapter_that_cannot_be_applied_is_refused(base, tmp_path):
     for given in ({"model": folder}, {"model": tuned, "tokenizer": tiny.tokenizer()}):
         with pytest.raises(InputError, match="ordinary LoRA adapter"):
             solve("ab", "c", **given)
+
+
+@pytest.mark.parametrize(
+    ("spare", "settings", "whole"),
+    [
+        (0, {"modules_to_save": ["embed_tokens", "lm_head"]}, "auto"),
+        (0, {"target_modules": ["embed_tokens", "v_proj"]}, True),
+        (0, {"trainable_token_indices": [tiny.ROWS]}, False),
+        (5, {}, True),  # peft's own loader fails on such padding.
+    ],
+)
+def test_an_adapter_with_added_tokens_has_their_embeddings(base, tmp_path, spare, settings, whole):
+    folder, words = tmp_path / "lora", tiny.tokenizer()
+    words.add_tokens([f"<{n}>" for n in range(6)], special_tokens=True)
+    words.chat_template = "<5>{{ messages[0].content }}<4>"
+    network = AutoModelForCausalLM.from_pretrained(base)
+    network.resize_token_embeddings(len(words) + spare, mean_resizing=False)
+    settings = {"target_modules": ["v_proj"], "init_lora_weights": False} | settings
+    tuned = get_peft_model(network, LoraConfig(task_type="CAUSAL_LM", **settings))
+    tuned.save_pretrained(folder, save_embedding_layers=whole)
+    words.save_pretrained(folder)
+    stock = tuned if spare else AutoPeftModelForCausalLM.from_pretrained(folder)
+    logits = stock.eval()(torch.tensor([words.encode("<5>ab<4>")])).logits[0, -1]
+    row = solve("ab", "c", model=folder, chat=True, lengths=[0])
+    assert row.base_loss == pytest.approx(-logits.log_softmax(0)[2].item(), abs=1e-3)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline import solve
+from pipeline import Study, run_study, solve
 from pipeline.core.errors import InputError, LoadError
 from pipeline.models.loading import load_model
 from pipeline.models.precision import weight_bytes
@@ -130,3 +130,23 @@ def test_weights_that_change_during_a_run_are_not_loaded_under_the_old_revision(
     tiny.save(copy, seed=1)
     with pytest.raises(LoadError, match="not those that the run began with"):
         load_model(source, "fp32", False)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "cause"),
+    [
+        ("generation_config.json", {"eos_token_id": [2, 7]}, r"eos_token_id of .* was \[\]"),
+        ("added_tokens.json", {"<new>": tiny.SPECIAL + 1}, "added_tokens.json of"),
+    ],
+)
+def test_a_change_outside_a_folders_revision_is_refused_too(
+    tmp_path, settings_of, file, settings, cause
+):
+    folder = tiny.save(tmp_path / "model")
+    first = settings_of(models=[folder], lengths=[1], budget=12, shard_size=12)
+    run_study(Study(**first))
+    (folder / "generation_config.json").write_text('{"do_sample": true}')  # which we override
+    run_study(Study(**first))
+    (folder / file).write_text(json.dumps(settings))
+    with pytest.raises(InputError, match=cause):
+        run_study(Study(**first | {"budget": 20}))

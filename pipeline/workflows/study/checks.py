@@ -1,12 +1,10 @@
-"""What is said of a planned study's states and stored rows, before any weight is loaded."""
+"""Refuses a planned study whose stored rows would now come out otherwise."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import islice
 
 from pipeline.core.errors import InputError
-from pipeline.core.records import Pair
 from pipeline.execution.plan import Plan
 from pipeline.models.source import ModelInfo, describe
 from pipeline.pairs.read import Pairs
@@ -16,28 +14,6 @@ from pipeline.workflows.audit.claims import StoredArm, framing_of, job_of, spec_
 from pipeline.workflows.audit.outdated import explain, outdated_shards
 
 log = logging.getLogger(__name__)
-
-_STATES_AT_ONCE = 10_000
-
-
-def warn_of_lost_characters(pairs: Iterable[Pair], model: ModelInfo) -> None:
-    if model.vocabulary.has_every_byte:
-        return
-    typed, first, count = (pair for pair in pairs if not pair.state_ids), None, 0
-    while batch := list(islice(typed, _STATES_AT_ONCE)):
-        readings = model.vocabulary.misread(list({pair.state or "" for pair in batch}))
-        lossy = [(pair, readings[pair.state]) for pair in batch if pair.state in readings]
-        first, count = first or next(iter(lossy), None), count + len(lossy)
-    if first:
-        log.warning(
-            "The state %r loses characters that are unknown to the tokenizer of %s, so the model "
-            "reads %r. Pairs like this: %d, from %r on.",
-            (first[0].state or "")[:80],
-            model.source.name,
-            first[1][:80],
-            count,
-            first[0].pair_id,
-        )
 
 
 def refuse_outdated_rows(plan: Plan, pairs: Pairs, results: Results) -> None:

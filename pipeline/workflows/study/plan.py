@@ -14,8 +14,9 @@ from pipeline.settings.study import Study
 from pipeline.store.bookmarks import Depth
 from pipeline.store.recovery import begun_arms
 from pipeline.store.results import PAIRS, Results
-from pipeline.workflows.study.checks import refuse_outdated_rows, warn_of_lost_characters
+from pipeline.workflows.study.checks import refuse_outdated_rows
 from pipeline.workflows.study.growth import with_stored_pairs
+from pipeline.workflows.study.questions import warn_of_questions
 from pipeline.workflows.study.searches import (
     checked_models,
     fixed_settings,
@@ -36,7 +37,7 @@ def plan_study(study: Study, searches: list[Search], pairs: Pairs, results: Resu
     else:
         plan = plan_universal(study, searches, pairs, results)
     for model in plan.models.values():
-        warn_of_lost_characters(pairs, model)
+        warn_of_questions(pairs, model, study)
     return plan
 
 

@@ -18,7 +18,7 @@ from pipeline.pairs.tables import read_in_memory
 from pipeline.search.method import Method
 from pipeline.search.shard import search_shard
 from pipeline.settings.study import Study
-from pipeline.workflows.study.checks import warn_of_lost_characters
+from pipeline.workflows.study.questions import warn_of_questions
 from pipeline.workflows.study.searches import most_passes
 
 _LISTS = {"among": "rivals", "any_of": "accepted"}  # the columns that they stand for
@@ -57,7 +57,7 @@ def solve(
     described = describe(study.models[0], study)
     search.method.check(described)
     most_passes(search, described)
-    warn_of_lost_characters([pair], described)
+    warn_of_questions([pair], described, study)
     on_gpu = study.gpus_per_worker != 0 and has_gpu()
     worker = _worker(on_gpu, study.batch_tokens)
     try:
