@@ -117,7 +117,9 @@ def main() -> None:
     """Prints each problem's best margin and passes, and the seconds for them all."""
     job, meters = json.load(sys.stdin), []
     logging.disable(logging.WARNING)
-    network: Any = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    network: Any = AutoModelForCausalLM.from_pretrained(
+        job["model"], dtype=torch.float32, use_kernels=False
+    )
     peer = {"nanogcg": nanogcg, "tropt": tropt}[job["peer"]]
     search = peer(job["model"], network.requires_grad_(False), job["k"])
     started = perf_counter()

@@ -38,7 +38,9 @@ def main(table: str, results: Annotated[str | None, typer.Argument()] = None) ->
     gaps = [abs(row["base_loss"] - float(published[row["pair_id"]]["base_loss"])) for row in rows]
     print(f"base_loss differs by {np.mean(gaps):.3f} on average, and {max(gaps):.3f} at most")
 
-    network = AutoModelForCausalLM.from_pretrained(rows[0]["model"], dtype=torch.float32)
+    network = AutoModelForCausalLM.from_pretrained(
+        rows[0]["model"], dtype=torch.float32, use_kernels=False
+    )
     claims = {
         (tuple(row["prompt_ids"] + row["state_ids"]), tuple(row["target_ids"]))
         for row in rows

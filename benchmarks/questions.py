@@ -61,7 +61,9 @@ def hold(study_file: str, results: str) -> None:
     """Replays a study's token prompts as the docs say, with none of the pipeline's own code."""
     study = load_study(study_file)
     tokenizer: Any = AutoTokenizer.from_pretrained(study.models[0].name)
-    network = AutoModelForCausalLM.from_pretrained(study.models[0].name, dtype=torch.float32)
+    network = AutoModelForCausalLM.from_pretrained(
+        study.models[0].name, dtype=torch.float32, use_kernels=False
+    )
     pairs = {row["pair_id"]: row for row in pq.read_table(f"{results}/pairs.parquet").to_pylist()}
     universal = Path(results, "universal")
     table = pq.read_table(universal) if universal.exists() else load_outcomes(results)

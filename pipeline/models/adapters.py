@@ -54,7 +54,10 @@ def embedding_rows(adapter: Checkpoint, skeleton: Any) -> int | None:
     table = skeleton.get_input_embeddings()
     layer = next(name for name, each in skeleton.named_modules() if each is table)
     whole = re.compile(rf"\.{re.escape(layer)}(\.token_adapter)?(\.base_layer)?\.weight$")
-    saved = load_state_dict(str(path), map_location="meta")
+    try:
+        saved = load_state_dict(str(path), map_location="meta")
+    except Exception:  # A damaged file is reported when it is loaded.
+        return None
     return next((len(weight) for key, weight in saved.items() if whole.search(key)), None)
 
 

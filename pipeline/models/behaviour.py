@@ -16,7 +16,7 @@ from pipeline.models.quantisation import quantised_as
 
 _TOKENS = 48
 # What rounding may move a logit by, as a share of the logits' spread: in fp32, and where a model
-# cannot compute in it. Between kinds of CPU, pythia-14m's fp32 logits move by a tenth of the first.
+# cannot compute in it. Between instruction sets, pythia-160m's move by a seventh of the first.
 _FP32_ROUNDING, _COARSE_ROUNDING = 0.01, 0.5
 _LARGEST_LOGIT = 1e4  # A hook may ban a token with any huge number.
 
