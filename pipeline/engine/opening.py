@@ -23,7 +23,7 @@ from pipeline.engine.scorer import Scorer
 from pipeline.engine.sequences import ContinuedProblem, Sequences
 from pipeline.models.device import Pending
 from pipeline.models.model import Model
-from pipeline.models.seam import shared_prefix
+from pipeline.models.vocabulary import shared_prefix
 
 log = logging.getLogger(__name__)
 

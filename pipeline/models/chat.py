@@ -9,8 +9,7 @@ from typing import Any
 from jinja2 import Environment, TemplateError, nodes
 
 from pipeline.core.errors import PairError, gist, suggest
-from pipeline.models.seam import shared_prefix
-from pipeline.models.vocabulary import Vocabulary
+from pipeline.models.vocabulary import Vocabulary, shared_prefix
 from pipeline.settings.framing import STATE, Framing, fill, slots_of
 
 Cells = Mapping[str, str]  # the text for each slot of a framing but the prompt's
@@ -26,7 +25,7 @@ _SUPPLIED = {"messages", "raise_exception", "strftime_now", "loop", *Environment
 
 
 def sample_cells(framing: Framing) -> dict[str, str]:
-    """For looking at a framing where there is no pair."""
+    """Sample text for each slot, to check a framing without a pair."""
     return dict.fromkeys((STATE, *framing.named_columns), "a")
 
 

@@ -55,7 +55,7 @@ class Checkpoint:
         return path if path.is_file() else None
 
     def has_weights(self) -> bool:
-        """Of a whole model, in a folder."""
+        """Whether the folder holds a whole model's weights, and not only an adapter's."""
         files = _files(Path(self.location), _WEIGHTS)
         return any(not path.name.startswith("adapter_model") for path in files)
 
@@ -102,9 +102,9 @@ def _written(folder: Path) -> int:
 
 
 def _fingerprint(files: list[Path]) -> str:
-    """Of the files' contents. A large file is sampled, so that this takes no time.
+    """A digest of the files. A large file is sampled, so that this takes no time.
 
-    Stored studies hold it, so that of a plain model's folder must never change.
+    Stored studies hold it, so it must never change for a plain model's folder.
     """
     digest = hashlib.sha256()
     for path in files:

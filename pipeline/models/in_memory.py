@@ -65,7 +65,7 @@ class InMemory:
 
     @cached_property
     def precision(self) -> str:
-        """That of most of the weights: an adapter's and some norms' are often wider."""
+        """The commonest type of the weights: an adapter's and some norms' are often wider."""
         sizes: Counter[torch.dtype] = Counter()
         for weight in self.network.parameters():
             sizes[weight.dtype] += weight.numel()

@@ -13,8 +13,7 @@ from typing import TypeAlias
 from pipeline.core.errors import PairError
 from pipeline.core.records import Pair, Problem
 from pipeline.models.chat import Cells, Chat, sample_cells
-from pipeline.models.seam import tokens_before
-from pipeline.models.vocabulary import Vocabulary
+from pipeline.models.vocabulary import Vocabulary, shared_prefix
 from pipeline.settings.framing import PROMPT, STATE, Framing, fill
 
 Ids: TypeAlias = tuple[int, ...]
@@ -55,7 +54,7 @@ class Layout:
         return replace(framed, target=tuple(target))
 
     def frame(self, state: Sequence[int], target: Sequence[int]) -> Problem:
-        """Where there is no pair, and so any column's slot gets a stand-in."""
+        """A problem from ids alone. With no pair, each column's slot gets a sample text."""
         return replace(self._framed(None, tuple(state), self._sample), target=tuple(target))
 
     def retype(self, problem: Problem, prompt: Sequence[int]) -> Problem:
@@ -71,7 +70,7 @@ class Layout:
         return self._with_message(problem, message, _cells(problem, state))
 
     def typed(self, problem: Problem, prompt: str, state: str) -> Problem:
-        """Likewise, from text."""
+        """The problem with this text in the prompt's slot, tokenized as one text."""
         cells = _cells(problem, "" if self.framing.stateless else state)
         return self._with_message(problem, fill(self._slots, {**cells, PROMPT: prompt}), cells)
 
@@ -127,7 +126,7 @@ class Layout:
         follows = at > 0 and self._slots[at - 1][1] == STATE and not self._slots[at][0]
         head = self.chat.head(left, right, cells, from_end=follows) if self.chat else left
         ids = self._encode(left + right, cells)
-        cut = tokens_before(self.vocabulary, ids, head, round_up=follows)
+        cut = _tokens_before(self.vocabulary, ids, head, round_up=follows)
         return self._opened(ids[:cut]), (*ids[cut:], *self._marks[1])
 
     def _spliced(self, state: Ids, cells: Cells) -> tuple[Ids, Ids]:
@@ -160,7 +159,7 @@ class Layout:
         return self.started(ids) if self.chat else (*self._marks[0], *ids)
 
     def _stand_in(self, given: Ids) -> Ids:
-        """A model cannot read nothing, so it reads what parts one document from the next."""
+        """What the model reads in place of an empty input: its start token, or an end token."""
         if given:
             return ()
         tokenizer, rows = self.vocabulary.tokenizer, self.vocabulary.rows
@@ -230,3 +229,17 @@ def _context(problem: Problem) -> Ids:
 
 def _cells(problem: Problem, state: str) -> Cells:
     return dict(problem.cells) | {STATE: state}
+
+
+def _tokens_before(vocabulary: Vocabulary, ids: list[int], head: str, *, round_up: bool) -> int:
+    """How many of a text's `ids` spell `head`, its beginning.
+
+    A token that holds the end of `head` and more counts only with `round_up`.
+    """
+    own = vocabulary.encode(head)
+    if (cut := shared_prefix(ids, own)) == len(own):
+        return cut
+    decode, wanted = vocabulary.decode, vocabulary.decode(own)
+    covering = (n for n in range(cut, len(ids) + 1) if decode(ids[:n]).startswith(wanted))
+    end = next(covering, cut)
+    return max(cut, end - (not round_up and decode(ids[:end]) != wanted))

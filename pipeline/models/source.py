@@ -148,7 +148,7 @@ def read_config(source: Source) -> Any:
 
 
 def read_layout(source: Source, rows: int) -> Layout:
-    """That of the last stored model is kept, as a worker in this process needs it again."""
+    """Caches the last stored model's layout, as a worker in this process needs it again."""
     read = _layout if isinstance(source.weights, InMemory) else _last_layout
     return read(replace(source, untrained=None), rows)
 

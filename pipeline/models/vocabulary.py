@@ -2,22 +2,25 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.records import Tokens
-from pipeline.models.substrings import SubstringIndex
-from pipeline.models.token_bytes import partial_character
 from pipeline.settings.framing import Framing
 
 _PLAIN = re.compile(r"[ -~\t\n]*")  # ASCII, less the control characters that nobody types
 _SHORTEST_OVERLAP = 3  # characters
 _STOCK = "transformers.tokenization_utils"
 _RARE = "a{\U0010fffd\N{SNOWMAN}\u9f98"  # Only a tokenizer that has every byte can spell this.
+_BETWEEN = "\ud800"  # half of a surrogate pair, which no token's text holds
+_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE names a printable byte by itself, and the others by the characters from 256 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_AS_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Vocabulary:
@@ -128,15 +131,15 @@ class Vocabulary:
         """The bytes of each token that holds part of a character, and so has no text of its own."""
         ids = [token for token, text in self.texts.items() if not text or "\ufffd" in text]
         names = zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True)
-        return {token: data for token, name in names if (data := partial_character(name))}
+        return {token: data for token, name in names if (data := _partial_character(name))}
 
     def spelling(self, words: Iterable[str]) -> Tokens:
         """Ids whose text, stripped and case-folded, is that of one of the words."""
-        return self._spelt(map(fold, words))
+        return self._ids_of(map(fold, words))
 
     def echoes(self, target: Iterable[int]) -> Tokens:
         """Ids that spell one of these tokens, white space and case aside."""
-        return self._spelt(self._spelling_of.get(token, "") for token in target)
+        return self._ids_of(self._spelling_of.get(token, "") for token in target)
 
     def overlaps(self, target: Iterable[int]) -> Tokens:
         """The echoes, and ids of 3 characters or more that contain or lie within one of these
@@ -152,11 +155,11 @@ class Vocabulary:
         return np.flatnonzero(found)
 
     @cached_property
-    def _substrings(self) -> SubstringIndex:
+    def _substrings(self) -> "_SubstringIndex":
         texts = ((text, ids) for text, ids in self._spellings.items() if isinstance(text, str))
-        return SubstringIndex({text: ids for text, ids in texts if len(text) >= _SHORTEST_OVERLAP})
+        return _SubstringIndex({text: ids for text, ids in texts if len(text) >= _SHORTEST_OVERLAP})
 
-    def _spelt(self, spellings: Iterable[str | bytes]) -> Tokens:
+    def _ids_of(self, spellings: Iterable[str | bytes]) -> Tokens:
         ids = {token for spelling in spellings for token in self._spellings.get(spelling, ())}
         return np.array(sorted(ids), np.int64)
 
@@ -190,3 +193,47 @@ def _adds_nothing_to_its_backend(tokenizer: Any) -> bool:
 def _letters(text: str) -> str:
     """Without what tokenizers change on purpose: white space, case and Unicode's variant forms."""
     return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of their common prefix."""
+    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+class _SubstringIndex:
+    """Finds the tokens whose text contains, or lies within, another text."""
+
+    def __init__(self, ids_by_text: Mapping[str, tuple[int, ...]]) -> None:
+        self._ids_by_text = ids_by_text
+        texts = [text for text, ids in ids_by_text.items() for _ in ids]
+        self._ids = np.array([token for ids in ids_by_text.values() for token in ids], np.int64)
+        # One scan of all the texts, end to end, stands in for a loop over them.
+        self._joined = _BETWEEN.join(texts)
+        self._ends = np.cumsum([len(text) + 1 for text in texts])
+        self._longest = max(map(len, texts), default=0)
+        self.overlapping = lru_cache(maxsize=2**17)(self._overlapping)
+
+    def _overlapping(self, text: str) -> Tokens:
+        places = [found.start() for found in re.finditer(re.escape(text), self._joined)]
+        containing = self._ids[np.searchsorted(self._ends, places, side="right")]
+        parts = {
+            text[start:end]
+            for start in range(len(text))
+            for end in range(start + 1, min(start + self._longest, len(text)) + 1)
+        }
+        within = [token for part in parts for token in self._ids_by_text.get(part, ())]
+        return np.union1d(containing, np.array(within, np.int64))
+
+
+def _partial_character(name: str) -> bytes | None:
+    """The token's bytes, if they begin or end in the middle of a character."""
+    fallback = _FALLBACK.fullmatch(name)
+    try:
+        data = bytes.fromhex(fallback[1]) if fallback else name.translate(_AS_BYTE).encode("latin1")
+        data.decode()
+    except UnicodeEncodeError:  # The name is text, and does not stand for bytes.
+        return None
+    except UnicodeDecodeError:
+        return data
+    return None

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pipeline.models.source import ModelInfo
-    from pipeline.workflows.probes.common.attention import Heads
+    from pipeline.workflows.probes.blocks import Heads
 
 _DERIVED_FOR = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2")
 _PLAIN_ROTATIONS = ("default", "linear", "llama3")  # which keep lengths, at any length of text
@@ -87,7 +87,7 @@ class AttentionBound(Probe):
     def run(self, task: ProbeTask) -> list[Row]:
         import torch
 
-        from pipeline.workflows.probes.common.attention import heads_on
+        from pipeline.workflows.probes.blocks import heads_on
 
         task.check_fits(max(self.lengths))
         network, rows = task.model.network, []
@@ -128,7 +128,7 @@ def control_limits(network: Any, block: Any, longest_row: float | None) -> list[
     """[heads] each: the longest key and the longest value that a control row can have."""
     import torch
 
-    from pipeline.workflows.probes.common.attention import project
+    from pipeline.workflows.probes.blocks import project
 
     norm = block.get_submodule(architecture_of(network).attention_norm)
     gain, shift = norm.weight, getattr(norm, "bias", None)

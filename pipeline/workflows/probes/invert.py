@@ -10,7 +10,7 @@ from pipeline.analysis.charts import Chart, Lines
 from pipeline.analysis.rows import ARM, Database, Row, arm_namer
 from pipeline.core.settings import setting
 from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.common.block_probe import BlockProbe
+from pipeline.workflows.probes.block_probe import BLOCK_COLUMNS, BlockProbe
 
 _READINGS, _POINTS = 5, 50
 _STRIDE = 0.2
@@ -29,9 +29,7 @@ class Invert(BlockProbe):
     title = "Inverting a hidden state"
     columns = pa.schema(
         {
-            "blocks": pa.int32(),
-            "head": pa.bool_(),
-            "untrained": pa.bool_(),
+            **BLOCK_COLUMNS,
             "tokens": pa.int32(),
             "tokens_recovered": pa.int32(),
             "readings": pa.list_(pa.string()),
@@ -52,7 +50,7 @@ class Invert(BlockProbe):
         FROM invert WHERE error IS NULL GROUP BY ALL ORDER BY ALL"""
 
     def run(self, task: ProbeTask) -> list[Row]:
-        from pipeline.workflows.probes.common.blocks import FirstBlocks, descend, distance
+        from pipeline.workflows.probes.blocks import FirstBlocks, descend, distance
 
         blocks, ids, kind = FirstBlocks(self, task), task.ids, self.distance
         truth = blocks.embed(ids)
@@ -69,9 +67,7 @@ class Invert(BlockProbe):
         readings = blocks.read(vectors, _READINGS).tolist()
         ours, theirs = (blocks(blocks.embed(each), head=True)[-1] for each in (readings[0], ids))
         row = {
-            "blocks": blocks.depth,
-            "head": self.head,
-            "untrained": self.untrained,
+            **blocks.cells,
             "tokens": len(ids),
             "tokens_recovered": sum(map(int.__eq__, readings[0], ids)),
             "readings": task.model.vocabulary.decode_each(readings),

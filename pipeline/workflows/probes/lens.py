@@ -13,7 +13,7 @@ from pipeline.analysis.rows import ARM, Database, Row, arm_namer
 from pipeline.core.records import NO_PROMPT, Tokens
 from pipeline.core.settings import Text, setting
 from pipeline.workflows.probes.base import Probe, ProbeTask
-from pipeline.workflows.probes.common.block_probe import check_blocks
+from pipeline.workflows.probes.block_probe import check_blocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -94,8 +94,7 @@ class Lens(Probe):
 
 def _grid(task: ProbeTask, ids: list[int]) -> Iterator[Row]:
     """Positions count from the text's first token, so a prompt's are negative."""
-    from pipeline.workflows.probes.common.attention import value_outputs
-    from pipeline.workflows.probes.common.blocks import activations, through_head
+    from pipeline.workflows.probes.blocks import activations, through_head, value_outputs
 
     network, pieces = task.model.network, task.model.vocabulary.pieces
     positions, tokens = range(len(task.ids) - len(ids), len(task.ids)), pieces(ids)

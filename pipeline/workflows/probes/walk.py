@@ -14,12 +14,12 @@ from pipeline.core.errors import InputError
 from pipeline.core.settings import setting
 from pipeline.settings.study import Job
 from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.common.block_probe import BlockProbe
+from pipeline.workflows.probes.block_probe import BLOCK_COLUMNS, BlockProbe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pipeline.workflows.probes.common.blocks import FirstBlocks
+    from pipeline.workflows.probes.blocks import FirstBlocks
 
 _POINTS = 25
 
@@ -39,9 +39,7 @@ class Walk(BlockProbe):
     title = "Walks that keep the output"
     columns = pa.schema(
         {
-            "blocks": pa.int32(),
-            "head": pa.bool_(),
-            "untrained": pa.bool_(),
+            **BLOCK_COLUMNS,
             "kind": pa.string(),
             "step": pa.int32(),
             "input_distance": pa.float64(),
@@ -67,7 +65,7 @@ class Walk(BlockProbe):
         return "fp64" if self.float64 else None
 
     def run(self, task: ProbeTask) -> list[Row]:
-        from pipeline.workflows.probes.common.blocks import FirstBlocks, distance
+        from pipeline.workflows.probes.blocks import FirstBlocks, distance
 
         blocks, rows = FirstBlocks(self, task), []
         truth = blocks.embed(task.ids)
@@ -82,9 +80,7 @@ class Walk(BlockProbe):
                 (reading,) = blocks.read(vectors).tolist()
                 rows.append(
                     {
-                        "blocks": blocks.depth,
-                        "head": self.head,
-                        "untrained": self.untrained,
+                        **blocks.cells,
                         "kind": kind,
                         "step": step,
                         "input_distance": moved,
@@ -114,7 +110,7 @@ class Walk(BlockProbe):
 
     def clamped(self, task: ProbeTask, blocks: FirstBlocks, vectors: Tensor) -> Iterator[Tensor]:
         """Noise moves the dimensions from a random one on, and descent on the rest offsets it."""
-        from pipeline.workflows.probes.common.blocks import descend
+        from pipeline.workflows.probes.blocks import descend
 
         wanted = blocks(vectors)
         # Random steps get as far in all as the same number of straight ones do.

@@ -6,7 +6,7 @@ import torch
 
 from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.workflows.probes.attention_bound import control_limits, log_reach
-from pipeline.workflows.probes.common.attention import Heads, heads_on, project
+from pipeline.workflows.probes.blocks import Heads, heads_on, project
 from tests import tiny
 
 

@@ -10,7 +10,7 @@ from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.search.account import Account
 from pipeline.workflows.probes import embeddings
 from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.common.blocks import FirstBlocks, descend
+from pipeline.workflows.probes.blocks import FirstBlocks, descend
 from pipeline.workflows.probes.invert import Invert
 from pipeline.workflows.probes.walk import Walk
 from tests import tiny

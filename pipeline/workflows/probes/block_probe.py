@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
+import pyarrow as pa
 from pydantic import PositiveFloat, PositiveInt
 
 from pipeline.core.errors import InputError
@@ -12,6 +13,8 @@ from pipeline.workflows.probes.base import Probe
 
 if TYPE_CHECKING:
     from pipeline.models.source import ModelInfo
+
+BLOCK_COLUMNS = {"blocks": pa.int32(), "head": pa.bool_(), "untrained": pa.bool_()}
 
 
 class BlockProbe(Probe):
