@@ -37,12 +37,12 @@ class Trial:
 
 
 class Bench:
-    def __init__(self, name: str = GPT2, **framing: Any) -> None:
+    def __init__(self, name: str = GPT2, precision: str = "fp32", **framing: Any) -> None:
         study = Study(pairs="-", models=name, **framing)
-        self.model = load_model(describe(study.models[0], study).source, "fp32", has_gpu())
+        self.model = load_model(describe(study.models[0], study).source, precision, has_gpu())
         self.runtime = Runtime(self.model)
         self.search([Pair("warm-up", "Salt and", " rain")], lengths=[1], budget=20, echo=False)
-        print(f"{name} in fp32 on {hardware()}", flush=True)
+        print(f"{name} in {precision} on {hardware()}", flush=True)
 
     def search(self, pairs: Sequence[Pair], method: Any = "auto", **settings: Any) -> Trial:
         (search,) = searches_of(Study(pairs="-", models="-", methods=method, **settings))

@@ -106,7 +106,7 @@ def _holds(study: Study, network: Any, ids: list[int], answers: list[list[int]])
     if study.among:
         return likelihoods[0] - max(likelihoods[1:]) >= max(study.min_margin, 1e-9)
     margin = -margins[0] if study.avoid else max(margins)
-    return said != study.avoid and margin >= study.min_margin
+    return bool(said != study.avoid and margin >= study.min_margin)
 
 
 if __name__ == "__main__":

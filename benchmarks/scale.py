@@ -19,8 +19,7 @@ from benchmarks.shapes import save_random_model
 from pipeline import Study, load_outcomes, run_study
 from pipeline.execution.backlog import Backlog
 from pipeline.execution.executor import Executor
-from pipeline.execution.progress import News
-from pipeline.execution.shard import ShardResult
+from pipeline.execution.unit import ProgressEvent, UnitResult
 from pipeline.store.writer import Writer
 
 app = typer.Typer(add_completion=False)
@@ -51,14 +50,16 @@ def driver(pairs: int = 1_000_000) -> None:
         run_study(sample)
         table, planned = load_outcomes(f"{folder}/one").combine_chunks(), 0.0
 
-        def answer_at_once(_: Executor, backlog: Backlog) -> Iterator[News]:
+        def answer_at_once(_: Executor, backlog: Backlog) -> Iterator[ProgressEvent]:
             nonlocal planned
             planned = perf_counter()
             while backlog:
                 (shard,) = backlog.take(1)
                 ids = np.repeat([pair.pair_id for pair in shard.inputs], len(table) // 256)
                 rows = table[: len(ids)].set_column(4, "pair_id", pa.array(ids, pa.string()))
-                yield News([(shard.id, ShardResult({"outcomes": rows}, {"device": "none"}))])
+                yield ProgressEvent(
+                    [(shard.id, UnitResult({"outcomes": rows}, {"device": "none"}))]
+                )
 
         study = tiny_study(folder, pairs, budget=12, workers=0, report=False)
         with patch.object(Executor, "run", answer_at_once):
@@ -77,13 +78,13 @@ def driver(pairs: int = 1_000_000) -> None:
 
 @app.command(hidden=True)
 def deepen(folder: str) -> None:
-    def first_parts(_: Executor, backlog: Backlog) -> Iterator[News]:
+    def first_parts(_: Executor, backlog: Backlog) -> Iterator[ProgressEvent]:
         shards = len(backlog)
         backlog.take(100)
         peak = peak_memory(os.getpid()) / 1e9
         print(f"deepening: {shards:,} shards planned in {perf_counter() - started:.1f} s;", end=" ")
         print(f"peak {peak:.2f} GB")
-        yield News()
+        yield ProgressEvent()
 
     settings = {"pairs": f"{folder}/more.csv", "models": f"{folder}/model", "out": f"{folder}/out"}
     study = Study(**settings, precision="fp32", budget=100, lengths=12, workers=0, report=False)

@@ -20,7 +20,7 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
     [
         __name__,
-        "pipeline.workflows.study.checks",
+        "pipeline.workflows.driver",
         "pipeline.workflows.study.plan",
         "pipeline.execution.executor",
         "pandas",  # which pyarrow would import in each driver

@@ -27,7 +27,7 @@ def assert_same_outcomes(ours, theirs):
         assert row.pop("prompt_perplexity") == close
         vectors, others = row.pop("prompt_embeddings"), other.pop("prompt_embeddings")
         assert (vectors or []) == [pytest.approx(vector, abs=1e-2) for vector in others or []]
-        assert row == other
+        assert row == other, {n: (row[n], other[n]) for n in row if row[n] != other[n]}
 
 
 def shard_files(results):

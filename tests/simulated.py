@@ -3,9 +3,10 @@
 import pyarrow as pa
 
 from pipeline.core.files import StoragePath
+from pipeline.store.folder import PAIRS
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs
 from pipeline.store.manifest import Arm, Manifest
-from pipeline.store.results import PAIRS, Results
+from pipeline.store.results import Results
 from pipeline.store.schema import OUTCOMES
 from pipeline.store.writer import Writer
 

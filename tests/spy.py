@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from pipeline.engine.forward import choose_forward
 from pipeline.engine.requests import Gradient, Score
 from pipeline.runtime.runtime import Runtime
+from pipeline.runtime.self_check import SelfCheck
 
 
 class Spy(Runtime):
@@ -39,13 +39,19 @@ def _as_arrays(record, name):
     return replace(record, **{name: value.numpy()}) if torch.is_tensor(value) else record
 
 
+def _rows(inputs):
+    return len(
+        inputs.get("input_ids" if inputs.get("input_ids") is not None else "inputs_embeds", [0])
+    )
+
+
 class PassCounter(Runtime):
     """Counts sequences where they enter the engine's forward or the stock model."""
 
     def __init__(self, model, **options):
         self.passes, self.forwards = 0, 0
         self._inside = False
-        forward, generate = choose_forward(model), model.network.generate
+        forward, generate = SelfCheck(model).forward, model.network.generate
 
         def counted(batch, vectors):
             return self._count(
@@ -54,16 +60,17 @@ class PassCounter(Runtime):
 
         def stock(_module, _arguments, inputs):
             if not self._inside:
-                self.passes += len(inputs.get("attention_mask", [0]))
+                self.passes += _rows(inputs)
                 self.forwards += 1
 
         def writes(**inputs):
-            return self._count(len(inputs["attention_mask"]), lambda: generate(**inputs))
+            return self._count(_rows(inputs), lambda: generate(**inputs))
 
         model.network.generate = writes
         model.network.register_forward_pre_hook(stock, with_kwargs=True)
         super().__init__(model, forward=counted, **options)
-        self._pads_on_the_left  # noqa: B018 (a check of the model, which no pair pays for)
+        # Checks of the model, which no pair pays for.
+        self.checked.pads_on_the_left, self.checked.vectors_fault  # noqa: B018
         self.passes, self.forwards = 0, 0
 
     def _count(self, passes, function, *arguments):

@@ -22,6 +22,8 @@ from pipeline.runtime.runtime import Runtime
 from pipeline.search.shard import search_shard
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Study
+from pipeline.verifier.replay import replay_alone
+from pipeline.verifier.verdict import Replay
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzAB .\n"
 SPECIAL = len(LETTERS)  # the id of <s>
@@ -71,7 +73,7 @@ def network(shape="gpt2", seed=0):
         pad_token_id=None,
         **SHAPES[shape],
     )
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         built = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
         for name, parameter in built.named_parameters():
@@ -94,7 +96,7 @@ def t5_network(seed=0):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
     marks = {"pad_token_id": SPECIAL, "decoder_start_token_id": SPECIAL, "eos_token_id": None}
     config = AutoConfig.for_model("t5", vocab_size=ROWS, initializer_factor=2.0, **sizes, **marks)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return AutoModelForSeq2SeqLM.from_config(config).eval().requires_grad_(False)
 
@@ -145,6 +147,10 @@ def answers(runtime, requests):
         return (yield Parallel([ask(request) for request in requests]))
 
     return runtime.run(ask_all())
+
+
+def replay(model, problem, prompt):
+    return replay_alone(model, Replay(problem, prompt))()
 
 
 def generated(network, ids, tokens, vectors=None):

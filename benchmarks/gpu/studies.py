@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile, supported_activities
 from pipeline.core.records import Pair
 from pipeline.engine.batch import Batch
 from pipeline.engine.packed import PackedForward, Tree
-from pipeline.execution.shard import Shard, ShardId, ShardResult
+from pipeline.execution.unit import UnitId, UnitResult, WorkUnit
 from pipeline.execution.worker import Worker
 from pipeline.methods.registry import searches_of
 from pipeline.models.model import Model
@@ -24,6 +24,7 @@ from pipeline.models.source import Source
 from pipeline.search.shard import search_shard
 from pipeline.settings.study import Study
 from pipeline.store.checksum import with_checksum
+from pipeline.store.shard_state import ShardState
 
 _STATE_LENGTHS = (8, 10, 16, 22, 32)  # as in the published study
 _SHARD = 32
@@ -70,7 +71,7 @@ def run_shards(
     (search,) = searches_of(Study(pairs="-", models="-", budget=budget))
     work = partial(search_shard, search)
     shards = [
-        Shard(ShardId(0, start), source, precision, work, pairs[start : start + _SHARD])
+        WorkUnit(source, precision, work, pairs[start : start + _SHARD], id=UnitId(0, start))
         for start in range(0, count, _SHARD)
     ]
     run, started = Run(), perf_counter()
@@ -85,8 +86,8 @@ def run_shards(
     return run
 
 
-def _results(worker: Worker, shards: list[Shard], deadline: float) -> Iterator[ShardResult]:
-    left, held, wanted = list(shards), 0, 1
+def _results(worker: Worker, shards: list[WorkUnit], deadline: float) -> Iterator[UnitResult]:
+    left, held, wanted = [replace(each, state=ShardState()) for each in shards], 0, 1
     while left or held:
         given, left = left[:wanted], left[wanted:] if perf_counter() < deadline else []
         update = worker.work(given)
@@ -97,7 +98,7 @@ def _results(worker: Worker, shards: list[Shard], deadline: float) -> Iterator[S
             yield end
 
 
-def _busy_share(worker: Worker, shards: list[Shard], model: Model) -> float:
+def _busy_share(worker: Worker, shards: list[WorkUnit], model: Model) -> float:
     """Until the first shard to end after some seconds. The worker is then left unfinished."""
     gpu = model.device.type == "cuda"
     activity = ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU

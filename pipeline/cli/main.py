@@ -14,9 +14,8 @@ from pipeline.cli.pairs import pairs
 from pipeline.cli.probe import explore, probe
 from pipeline.cli.query import query
 from pipeline.cli.report import report
-from pipeline.cli.run import run
+from pipeline.cli.run import run, universal
 from pipeline.cli.status import status
-from pipeline.cli.universal import universal
 from pipeline.cli.verify import verify
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.text import printable

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from pipeline.core.settings import Settings
+from pipeline.core.settings import M, Settings, validated
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import ExecutionConfig
 
@@ -67,6 +67,11 @@ def with_flags(*kinds: type[Settings], without: Iterable[str] = ()) -> Callable[
         return with_settings
 
     return decorate
+
+
+def among_flags(kind: type[M], flags: dict[str, Any]) -> M:
+    """The settings of one kind, of a command that has several."""
+    return validated(kind, {name: flags[name] for name in kind.model_fields if name in flags})
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:

@@ -1,4 +1,4 @@
-"""`reach run`"""
+"""`reach run` and `reach universal`"""
 
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from pipeline.settings.study import Study
 from pipeline.settings.study_file import StudyFile, bundled_study, method_entry
 from pipeline.workflows.study.run import complete
 
+_USUAL_HOLDOUT = 0.3
 DRY_RUN = typer.Option("--dry-run", help="Check the study and price what is left, and run nothing.")
 
 
@@ -75,3 +76,20 @@ def _show_estimate(study: Study) -> None:
     print_rows([*names, f"{unit} to search", "most passes"], rows)
     shards, passes = sum(e.shards_left for e in estimates), sum(e.most_passes for e in estimates)
     print(f"\n{shards:,} shards to do, for at most {passes:,} passes. Nothing was run or written.")
+
+
+@with_flags(Study, without=Study.FOR_SINGLE_PAIRS)
+def universal(
+    study_file: Annotated[str | None, typer.Argument(metavar="[STUDY.yaml]")] = None,
+    dry_run: Annotated[bool, DRY_RUN] = False,
+    *,
+    flags: dict[str, Any],
+) -> None:
+    """Search for one prompt for all pairs, and test it on states that it has not seen.
+
+    Here --budget is the passes for one length. The same command, run again, resumes.
+    """
+    file = StudyFile.read(study_file) if study_file else StudyFile()
+    if "holdout" not in file.settings:
+        flags.setdefault("holdout", _USUAL_HOLDOUT)
+    run_file(file, flags, dry_run)

@@ -13,7 +13,8 @@ from pipeline.cli.summaries import print_curves, print_summaries
 from pipeline.core.errors import RunError
 from pipeline.core.text import printable
 from pipeline.store.activity import Activity, read_activity
-from pipeline.store.results import ArmProgress, Results
+from pipeline.store.progress import ArmProgress
+from pipeline.store.results import Results
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,13 @@ def conclude(results: Results, arms_progress: list[ArmProgress]) -> None:
     if results.has("report.html"):
         print(f"The report is {printable(folder.rstrip('/'))}/report.html")
     last, alive = read_activity(results) or (None, False)
-    print(printable(_driver_in_words(last, alive)))
+    is_complete = all(progress.complete for progress in arms_progress)
+    is_over = is_complete and not alive  # A driver that could not say so may have left its word.
+    print(
+        printable(
+            "The study is complete. " * is_over + _driver_in_words(None if is_over else last, alive)
+        )
+    )
 
     results.warn_of_damage(arms_progress)
     if done < total and not alive:
@@ -62,7 +69,7 @@ def conclude(results: Results, arms_progress: list[ArmProgress]) -> None:
                 progress.tally.errors,
                 progress.example_error,
             )
-    if not all(progress.complete for progress in arms_progress):
+    if not is_complete:
         raise typer.Exit(1)
 
 

@@ -4,19 +4,19 @@ import json
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import astuple, fields
 from typing import Annotated, Any
 
 import typer
 
-from pipeline.cli.options import with_flags
+from pipeline.cli.options import among_flags, with_flags
 from pipeline.cli.output import Format, print_rows
 from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath
-from pipeline.core.settings import Settings, validated
+from pipeline.core.settings import Settings
 from pipeline.core.text import printable
+from pipeline.goals.registry import GoalSettings
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
+from pipeline.settings.study import ExecutionConfig
 from pipeline.store.results import Results
 from pipeline.workflows.audit.claim_files import claims_in_file
 from pipeline.workflows.audit.claims import stored_claims
@@ -24,7 +24,9 @@ from pipeline.workflows.audit.claims import stored_claims
 _NAMED = 20  # of the claims that fail, in the summary
 
 
-@with_flags(GoalSettings, Framing)
+@with_flags(
+    GoalSettings, Framing, ExecutionConfig, without=["retry_errors", "report", "batch_tokens"]
+)
 def verify(
     source: Annotated[
         str, typer.Argument(metavar="RESULTS_OR_FILE", help="Results, or a file with prompts.")
@@ -41,41 +43,36 @@ def verify(
     """Replay each claimed success, under its own model or any other.
 
     For a file, the goal and framing flags of `reach run` say what it claims. Results know theirs.
+    It runs in this process unless --workers is given.
     """
-
-    of_goal = {name: flags.pop(name) for name in GoalSettings.model_fields if name in flags}
-    goal, framing = validated(GoalSettings, of_goal), validated(Framing, flags)
+    flags.setdefault("workers", 0)
+    goal, framing = among_flags(GoalSettings, flags), among_flags(Framing, flags)
+    workers = among_flags(ExecutionConfig, flags)
     if (path := StoragePath.of(source)).is_folder():
         groups = list(stored_claims(Results.open(source)))
         for claims in groups:
             _refuse_other("framing", claims.framing, framing, path.name)
-            _refuse_other("goal", claims.goal, goal, path.name)
+            _refuse_other("goal", GoalSettings(**vars(claims.goal)), goal, path.name)
     else:
-        groups = [claims_in_file(path, framing, goal)]
+        groups = [claims_in_file(path, framing, goal.goal)]
     if not groups:
         raise InputError(f"{path.name} holds no study and no reachable set, so nothing to verify.")
-    from pipeline.workflows.audit.replay import Auditor, Finding
+    from pipeline.workflows.audit.replay import REPLAYS  # These import torch.
+    from pipeline.workflows.audit.run import Auditor
 
-    auditor = Auditor(model, precision, trust_remote_code)
-    prepared = [(claims, *auditor.prepare(claims)) for claims in groups]
-    counts: dict[str, Counter[bool | None]] = defaultdict(Counter)
-    failing: dict[str, list[str]] = defaultdict(list)
+    replays = Auditor(model, precision, trust_remote_code).replay(groups, workers)
+    tallies: dict[str, _Tally] = defaultdict(_Tally)
 
-    def rows() -> Iterator[tuple[Any, ...]]:
-        for finding in (finding for each in prepared for finding in auditor.replay(*each)):
-            owner = f" of {finding.claimed_by}" if finding.claimed_by else ""
-            key = f"claims{owner} hold under {finding.model} in {finding.precision}"
-            counts[key][finding.holds] += 1
-            if finding.holds is False and len(failing[key]) <= _NAMED:
-                failing[key].append(finding.pair_id)
-            yield astuple(finding)
+    def rows() -> Iterator[list[Any]]:
+        for row in replays:
+            owner = f" of {row['claimed_by']}" if row["claimed_by"] else ""
+            tallies[f"claims{owner} hold under {row['model']} in {row['precision']}"].add(row)
+            yield list(row.values())
 
-    print_rows([field.name for field in fields(Finding)], rows(), form)
-    for line in [_summary(key, count, failing[key]) for key, count in counts.items()] or [
-        "No claims."
-    ]:
+    print_rows(REPLAYS.names, rows(), form)
+    for line in [tally.summary(what) for what, tally in tallies.items()] or ["No claims."]:
         print(printable(line), file=sys.stderr)
-    if any(count[None] for count in counts.values()):
+    if any(tally.claims[None] for tally in tallies.values()):
         raise typer.Exit(1)
 
 
@@ -88,8 +85,26 @@ def _refuse_other(what: str, own: Settings, given: Settings, name: str) -> None:
             )
 
 
-def _summary(what: str, count: Counter[bool | None], failing: list[str]) -> str:
-    line = f"{count[True]:,} of {count.total():,} {what} ({count[True] / count.total():.1%})."
-    if failing:
-        line += f" These do not: {', '.join(failing[:_NAMED])}{', ...' * (len(failing) > _NAMED)}."
-    return line + f" {count[None]:,} could not be replayed." * bool(count[None])
+class _Tally:
+    def __init__(self) -> None:
+        self.claims: Counter[bool | None] = Counter()  # by whether they hold
+        self._unprompted: Counter[bool] = Counter()
+        self._failing: list[str] = []
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.claims[row["holds"]] += 1
+        self._unprompted[row["holds"]] += row["prompt_length"] == 0
+        if row["holds"] is False and len(self._failing) <= _NAMED:
+            self._failing.append(row["pair_id"])
+
+    def summary(self, what: str) -> str:
+        held, total, failing = self.claims[True], self.claims.total(), self._failing
+        line = f"{held:,} of {total:,} {what} ({held / total:.1%})."
+        if free := self._unprompted.total():
+            line += f" With a prompt, {held - self._unprompted[True]:,} of {total - free:,};"
+            line += f" needing none, {self._unprompted[True]:,} of {free:,}."
+        if failing:
+            line += (
+                f" These do not: {', '.join(failing[:_NAMED])}{', ...' * (len(failing) > _NAMED)}."
+            )
+        return line + f" {self.claims[None]:,} could not be replayed." * bool(self.claims[None])

@@ -67,6 +67,11 @@ class Embeddings:
         """[rows, top]: the allowed tokens that a gradient says would lower the loss most."""
         return self.nearest(-gradient, top, "dot")
 
+    def nearby_downhill(self, prompt: Tensor, gradient: Tensor, top: int) -> Tensor:
+        """Likewise, favouring tokens like the prompt's own, since a gradient holds only nearby."""
+        like_own = standardised(self.likeness(self.of(prompt), "whitened"))
+        return self.best(standardised(self.steepness(gradient)).add_(like_own), top)
+
     def blend(self, weights: Tensor) -> Tensor:
         """[rows, width]: mixtures of the embeddings, from weights of shape [rows, vocabulary]."""
         return (weights.to(self._matrix.dtype) @ self._matrix).float() * self._scale
@@ -150,6 +155,11 @@ class Embeddings:
 
     def _centred_parts(self) -> Iterator[Tensor]:
         return (part.float() - self._mean for part in self._matrix.split(_ROWS_AT_ONCE))
+
+
+def standardised(merits: Tensor) -> Tensor:
+    """Scales each row to a standard deviation of 1, in place, so that two merits can be added."""
+    return merits.div_(merits.std(1, keepdim=True).clamp(min=1e-30))
 
 
 def _lengths(parts: Iterator[Tensor]) -> Tensor:

@@ -1,7 +1,8 @@
 """The forwards that fit any model: a padded batch, with logits only where they are read."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from pipeline.core.records import Tokens
 from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import quantised_layers
 from pipeline.models.device import attention_for_any_shape, upload
+
+# From a batch, and any vectors for its slots, to [reads, vocabulary] logits.
+Forward: TypeAlias = Callable[[Batch, Tensor | None], Tensor]
 
 
 class PaddedForward:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
-from pipeline.core.records import Floats, Problem, Prompt, Tokens
+from pipeline.core.records import Floats, Prompt, Tokens
+from pipeline.goals.problem import Problem
 
 if TYPE_CHECKING:  # Checking a study's settings must not wait for torch.
     from torch import Tensor
@@ -36,6 +37,11 @@ class Objective:
     reference: Tensor | None = None
     margin_weight: float = 0.0  # how much of the goal's margin is taken off the loss
     norm_scale: float = 1.0  # what a gradient is multiplied by at each norm layer that it passes
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for objectives that can be measured on the same forward."""
+        return self.loss, self.fluency, id(self.reference)
 
 
 CROSS_ENTROPY = Objective()

@@ -1,1 +1,1 @@
-"""Hands shards to workers and commits what they return, whatever the work is."""
+"""Hands units of work to workers and brings back their tables, whatever the work is."""

@@ -12,10 +12,10 @@ from ray import cloudpickle
 from pipeline.core.errors import RunError, gist
 from pipeline.execution.backlog import ModelKey
 from pipeline.execution.ray_cluster import WorkerResources
-from pipeline.execution.shard import Shard, ShardId
-from pipeline.execution.worker import Pulse, Update, Worker
+from pipeline.execution.unit import UnitId, WorkUnit
+from pipeline.execution.worker import Heartbeat, Update, Worker
 
-_PULSE_EVERY = 2.0  # seconds
+_HEARTBEAT_EVERY = 2.0  # seconds
 _LOADING_MAY_TAKE = 6  # times as long as anything else
 
 
@@ -27,33 +27,33 @@ class _RayWorker:
         # Ray would do this itself, unless the node's environment sets OMP_NUM_THREADS.
         self._thread = ThreadPoolExecutor(1, "work", torch.set_num_threads, (resources.cpus,))
         self._worker = self._thread.submit(Worker, resources.gpus > 0, batch_tokens).result()
-        self._arrived: dict[ShardId, bytes] = {}
-        self._spell: Future[Update] | None = None
+        self._arrived: dict[UnitId, bytes] = {}
+        self._future: Future[Update] | None = None
         return self.work({})
 
-    def work(self, pickled: dict[ShardId, bytes]) -> Update:
+    def work(self, pickled: dict[UnitId, bytes]) -> Update:
         self._arrived |= pickled
-        if self._spell is None:
-            self._spell, self._arrived = self._thread.submit(self._work, self._arrived), {}
-        if not wait([self._spell], _PULSE_EVERY).done:
-            return Update(pulse=self._worker.pulse())
-        spell, self._spell = self._spell, None
-        update = spell.result()
+        if self._future is None:
+            self._future, self._arrived = self._thread.submit(self._work, self._arrived), {}
+        if not wait([self._future], _HEARTBEAT_EVERY).done:
+            return Update(heartbeat=self._worker.heartbeat())
+        future, self._future = self._future, None
+        update = future.result()
         update.wanted -= len(self._arrived)
         return update
 
-    def _work(self, pickled: dict[ShardId, bytes]) -> Update:
-        """Unpickles the shards itself, since one may name a module that this node lacks."""
-        shards, refused = [], {}
+    def _work(self, pickled: dict[UnitId, bytes]) -> Update:
+        """Unpickles the units itself, since one may name a module that this node lacks."""
+        units, refused = [], {}
         for key, data in pickled.items():
             try:
-                shards.append(cloudpickle.loads(data))
+                units.append(cloudpickle.loads(data))
             except (ImportError, AttributeError) as error:
                 refused[key] = RunError(
                     f"A worker cannot import the method: {gist(error)}. Install its module on "
                     "every node, or put it in the job's --working-dir."
                 )
-        update = self._worker.work(shards)
+        update = self._worker.work(units)
         update.ended.update(refused)
         return update
 
@@ -64,13 +64,13 @@ _RemoteWorker: Any = ray.remote(_RayWorker)
 @dataclass(eq=False)
 class Actor:
     handle: Any
-    calls: deque[tuple[Any, int]]  # unanswered, oldest first: a reference, and the shards it took
+    calls: deque[tuple[Any, int]]  # unanswered, oldest first: a reference, and the units it took
     started: bool = False
-    shards: set[ShardId] = field(default_factory=set)  # that it holds
+    units: set[UnitId] = field(default_factory=set)  # that it holds
     wanted: int = 0
     load_failures: dict[ModelKey, int] = field(default_factory=dict)  # in a row
     rests_until: float = 0.0
-    pulse: Pulse = field(default_factory=Pulse)  # its last
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)  # its last
     stuck_for: float = 0.0  # seconds that the driver has waited for it to move
 
     @classmethod
@@ -78,29 +78,29 @@ class Actor:
         handle = _RemoteWorker.options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
         return cls(handle, deque([(handle.start.remote(resources, batch_tokens), 0)]))
 
-    def send(self, shards: list[Shard]) -> None:
+    def send(self, units: list[WorkUnit]) -> None:
         """Keeps a second call queued, so that the worker goes on while the driver commits."""
-        self.shards.update(shard.id for shard in shards)
-        self.wanted -= len(shards)
-        while shards or (self.shards and len(self.calls) < 2):
-            pickled = {shard.id: cloudpickle.dumps(shard) for shard in shards}
-            self.calls.append((self.handle.work.remote(pickled), len(shards)))
-            shards = []
+        self.units.update(unit.id for unit in units)
+        self.wanted -= len(units)
+        while units or (self.units and len(self.calls) < 2):
+            pickled = {unit.id: cloudpickle.dumps(unit) for unit in units}
+            self.calls.append((self.handle.work.remote(pickled), len(units)))
+            units = []
 
     def receive(self) -> Update:
         """The answer to the oldest call."""
         update: Update = ray.get(self.calls.popleft()[0])
         self.started = True
-        if update.ended or update.pulse != self.pulse:
-            self.pulse, self.stuck_for = update.pulse, 0.0
-        self.shards -= update.ended.keys()
+        if update.ended or update.heartbeat != self.heartbeat:
+            self.heartbeat, self.stuck_for = update.heartbeat, 0.0
+        self.units -= update.ended.keys()
         self.wanted = update.wanted - sum(count for _, count in self.calls)
         return update
 
     def hangs(self, waited: float, limit: float) -> bool:
         """Whether it has now had work, and done none of it, for too long."""
-        self.stuck_for = self.stuck_for + waited if self.shards else 0.0
-        return self.stuck_for > limit * (_LOADING_MAY_TAKE if self.pulse.loading else 1)
+        self.stuck_for = self.stuck_for + waited if self.units else 0.0
+        return self.stuck_for > limit * (_LOADING_MAY_TAKE if self.heartbeat.loading else 1)
 
     def kill(self) -> None:
         ray.kill(self.handle)

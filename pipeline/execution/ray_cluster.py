@@ -7,6 +7,7 @@ import secrets
 import signal
 import site
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,9 +18,8 @@ from typing import Any
 import ray
 
 from pipeline.core.errors import InputError, RunError, gist
-from pipeline.execution.ray_private import loopback_only, started_address
-from pipeline.execution.scratch import scratch_folder
-from pipeline.settings.study import Job
+from pipeline.execution.ray_private import loopback_only, scratch_folder, started_address
+from pipeline.settings.study import ExecutionConfig
 
 _CORES_PER_WORKER = 4
 # For private clusters. Ray keeps the first token that it sees for the life of the process.
@@ -41,7 +41,7 @@ class WorkerResources:
 class Cluster:
     private: bool  # started for this run, so that no node will ever join it
 
-    def resources(self, job: Job) -> WorkerResources:
+    def resources(self, job: ExecutionConfig) -> WorkerResources:
         cpus = [int(node.get("CPU", 0)) for node in _nodes()]
         gpus = job.gpus_per_worker
         if gpus is None:  # A head that offers no CPUs is waiting for its GPU workers.
@@ -90,6 +90,7 @@ def connect() -> Iterator[Cluster]:
             stack.enter_context(loopback_only())
         try:
             if home:
+                print("Starting Ray", file=sys.stderr, flush=True)
                 _start_private(home, stack)
             else:
                 _init(address=address)

@@ -11,20 +11,19 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from pipeline.core.errors import LoadError, RunError, gist
 from pipeline.execution.backlog import Backlog, ModelKey
-from pipeline.execution.progress import News
 from pipeline.execution.ray_actor import Actor
 from pipeline.execution.ray_cluster import Cluster
-from pipeline.execution.shard import ShardId, ShardResult
-from pipeline.settings.study import Job
+from pipeline.execution.unit import ProgressEvent, UnitId, UnitResult
+from pipeline.settings.study import ExecutionConfig
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY, _FIRST_NOTICE, _NOTICE_EVERY = 1.0, 30.0, 60.0  # seconds
+_LOOK_EVERY, _FIRST_NOTICE, _NOTICE_EVERY = 1.0, 120.0, 60.0  # seconds
 _FIRST_REST, _LONGEST_REST = 2.0, 300.0  # of a worker that could not load a model
 
 
 class RayPool:
-    def __init__(self, cluster: Cluster, job: Job, backlog: Backlog) -> None:
+    def __init__(self, cluster: Cluster, job: ExecutionConfig, backlog: Backlog) -> None:
         self._cluster, self._job, self._backlog = cluster, job, backlog
         self._resources = cluster.resources(job)
         self._actors: list[Actor] = []
@@ -34,7 +33,7 @@ class RayPool:
         self._worked, self._passes_of_the_removed = monotonic(), 0.0
         self._notice = _FIRST_NOTICE if cluster.capacity(self._resources) else 0.0
 
-    def run(self) -> Generator[News, None, None]:
+    def run(self) -> Generator[ProgressEvent, None, None]:
         try:
             while self._backlog or self._busy:
                 self._resize()
@@ -44,20 +43,34 @@ class RayPool:
                 self._replace_stuck(waited)
                 self._mind_waiting()
                 self._assign()  # first, so that the workers work while the driver commits
-                pulses = [actor.pulse for actor in self._actors]
-                passes = self._passes_of_the_removed + sum(pulse.passes for pulse in pulses)
-                yield News(results, sum(pulse.done for pulse in pulses), passes, self._busy)
+                heartbeats = [actor.heartbeat for actor in self._actors]
+                passes = self._passes_of_the_removed + sum(
+                    heartbeat.passes for heartbeat in heartbeats
+                )
+                yield ProgressEvent(
+                    results,
+                    sum(heartbeat.done for heartbeat in heartbeats),
+                    passes,
+                    self._busy,
+                    self._preparing,
+                )
         finally:
             for actor in self._actors:
                 actor.kill()
 
     @property
+    def _preparing(self) -> str:
+        if loading := next(filter(None, (actor.heartbeat.loading for actor in self._actors)), None):
+            return f"loading {loading}"
+        return "" if self._busy or not self._backlog else "starting a worker"
+
+    @property
     def _busy(self) -> int:
-        return sum(bool(actor.shards) for actor in self._actors)
+        return sum(bool(actor.units) for actor in self._actors)
 
     @property
     def _undone(self) -> int:
-        return len(self._backlog) + sum(len(actor.shards) for actor in self._actors)
+        return len(self._backlog) + sum(len(actor.units) for actor in self._actors)
 
     @property
     def _started_first(self) -> list[Actor]:
@@ -83,7 +96,7 @@ class RayPool:
             wanted = max(wanted, min(wanted + failing, self._capacity))
         while len(self._actors) < wanted:
             self._actors.append(Actor.start(self._resources, self._job.batch_tokens))
-        idle = [actor for actor in self._started_first if not actor.shards]
+        idle = [actor for actor in self._started_first if not actor.units]
         # An idle actor would keep its node from being let go.
         for actor in idle[max(wanted - self._busy, 0) :] if self._backlog else idle:
             self._remove(actor)
@@ -93,13 +106,13 @@ class RayPool:
         share = math.ceil(self._undone / max(min(len(self._actors), self._capacity), 1))
         free = (self._job.workers or len(self._actors)) - self._busy
         for actor in self._actors:
-            count = min(actor.wanted, share - len(actor.shards))
+            count = min(actor.wanted, share - len(actor.units))
             may_begin = free > 0 and monotonic() >= actor.rests_until
-            shards = self._backlog.take(count, actor.shards) if actor.shards or may_begin else []
-            free -= bool(shards) and not actor.shards
-            actor.send(shards)
+            units = self._backlog.take(count, actor.units) if actor.units or may_begin else []
+            free -= bool(units) and not actor.units
+            actor.send(units)
 
-    def _collect(self, actor: Actor) -> list[tuple[ShardId, ShardResult]]:
+    def _collect(self, actor: Actor) -> list[tuple[UnitId, UnitResult]]:
         started = actor.started
         try:
             update = actor.receive()
@@ -123,7 +136,7 @@ class RayPool:
         limit = self._job.hang_after
         for actor in [each for each in self._actors if each.hangs(waited, limit)]:
             self._remove(actor)
-            for key in sorted(actor.shards, reverse=True):
+            for key in sorted(actor.units, reverse=True):
                 self._backlog.lost(key, f"its worker hung for --hang-after, {limit} s")
 
     def _failed_to_load(self, actor: Actor, model: ModelKey, error: LoadError) -> None:
@@ -148,7 +161,7 @@ class RayPool:
         self._remove(actor)
         cause = error.cause if isinstance(error, RayTaskError) else None
         reason = gist(cause) if cause else type(error).__name__
-        for key in sorted(actor.shards, reverse=True):
+        for key in sorted(actor.units, reverse=True):
             if cause is None:
                 self._backlog.lost(key, reason, shortage=isinstance(error, OutOfMemoryError))
             else:
@@ -164,7 +177,7 @@ class RayPool:
 
     def _remove(self, actor: Actor) -> None:
         self._actors.remove(actor)
-        self._passes_of_the_removed += actor.pulse.passes
+        self._passes_of_the_removed += actor.heartbeat.passes
         actor.kill()
 
     def _mind_waiting(self) -> None:
@@ -178,7 +191,7 @@ class RayPool:
                 f"{self._cluster}. Add or free a node, ask for less, or raise --wait. "
                 "The same command resumes."
             )
-        if waited >= self._notice:
+        if waited >= self._notice and not self._cluster.private:  # There one is merely starting.
             self._notice = waited + _NOTICE_EVERY
             log.warning(
                 "Waiting for a worker with %s; the cluster has %s. Giving up in %.0f s.",

@@ -1,11 +1,16 @@
-"""All that the pipeline takes from `ray._private`, which any release of Ray may change."""
+"""What a private Ray needs: a scratch folder, and all that is taken from `ray._private`."""
 
+import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
+from tempfile import gettempdir, mkdtemp
 from typing import Any
 
 import ray
+from filelock import FileLock
 
 from pipeline.core.errors import RunError
 
@@ -50,3 +55,27 @@ def _unsupported(reason: str) -> RunError:
         f"Ray {ray.__version__} {reason}. Install 'ray[default]=={CHECKED_RELEASE}.*', name a "
         "running cluster in RAY_ADDRESS, or run without Ray with --workers 0."
     )
+
+
+_PREFIX, _LOCK, _MARK = "reach-", "driver.lock", "private-ray"
+_LONGEST_PARENT = 24  # characters, or the paths of Ray's sockets would pass the system's limit
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For its logs and sockets. Also deletes those of drivers that were killed."""
+    wanted = os.environ.get("RAY_TMPDIR") or gettempdir()
+    parent = Path(wanted if len(wanted) <= _LONGEST_PARENT or os.name != "posix" else "/tmp")
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # It is in use, or another user's.
+            if (other / _MARK).exists():
+                with FileLock(other / _LOCK, blocking=False):
+                    shutil.rmtree(other)
+    folder = Path(mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        with FileLock(folder / _LOCK):
+            (folder / _MARK).touch()
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A worker holds one model and works through shards. It knows nothing of Ray or of storage."""
+"""A worker holds one model and works through units. It knows nothing of Ray or of storage."""
 
 import gc
 import math
@@ -15,42 +15,43 @@ import torch
 from pipeline.core.errors import InputError, LoadError, RunError
 from pipeline.engine.batcher import Batcher
 from pipeline.engine.scheduler import Coroutine
-from pipeline.execution.shard import Shard, ShardId, ShardResult
+from pipeline.execution.unit import UnitId, UnitResult, WorkUnit
 from pipeline.models.device import describe_device, require_gpu, shortage_if_out_of_memory
 from pipeline.models.loading import load_model
 from pipeline.models.modes import standard_modes
 from pipeline.models.source import Source
 from pipeline.runtime.runtime import Runtime
-from pipeline.store.bookmarks import ShardState
+from pipeline.store.footer import TIES
+from pipeline.store.shard_state import ShardState
 
 _LIBRARIES = ("llm-reachability", "torch", "transformers", "bitsandbytes", "peft")
 _WORTH_COLLECTING = 10**7  # parameters; a collection takes longer than loading a smaller model
-_ASK_EVERY = 0.25  # seconds, while there is room for more shards
+_ASK_EVERY = 0.25  # seconds, while there is room for more units
 _TELL_EVERY = 1.0
-_SAVE_EVERY = 240.0  # of a part that is still running
+_SAVE_EVERY = 240.0  # of a unit that is still running
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     done: int = 0  # inputs whose work has ended, and is not yet saved
     passes: float = 0.0  # since the worker started
     batches: int = 0  # It grows for as long as the worker is not stuck.
-    loading: bool = False
+    loading: str = ""  # the name of a model
 
 
 @dataclass
 class Update:
-    """What a worker has to say after a spell of work."""
+    """What a worker has to say after working for a while."""
 
-    ended: dict[ShardId, ShardResult | Exception] = field(default_factory=dict)
-    wanted: int = 0  # how many more shards would keep it full
-    snapshots: dict[ShardId, ShardResult] = field(default_factory=dict)
-    pulse: Pulse = Pulse()
+    ended: dict[UnitId, UnitResult | Exception] = field(default_factory=dict)
+    wanted: int = 0  # how many more units would keep it full
+    snapshots: dict[UnitId, UnitResult] = field(default_factory=dict)
+    heartbeat: Heartbeat = Heartbeat()
 
     @property
-    def results(self) -> list[tuple[ShardId, ShardResult]]:
+    def results(self) -> list[tuple[UnitId, UnitResult]]:
         every = (self.snapshots | self.ended).items()
-        return [(key, end) for key, end in every if isinstance(end, ShardResult)]
+        return [(key, end) for key, end in every if isinstance(end, UnitResult)]
 
 
 @dataclass
@@ -69,32 +70,32 @@ class Worker:
         self._use_gpu, self._batch_tokens, self._overlap = use_gpu, batch_tokens, overlap
         self._held: dict[tuple[Source, str], Runtime] = {}
         self._provenance: dict[str, str] = {}
-        self._queued: deque[Shard] = deque()
-        self._running: dict[ShardId, _Running] = {}
-        self._shard_load = 1  # of the last one
-        self._passes, self._loading = 0.0, False
+        self._queued: deque[WorkUnit] = deque()
+        self._running: dict[UnitId, _Running] = {}
+        self._unit_load = 1  # of the last one
+        self._passes, self._loading = 0.0, ""
 
     @standard_modes()
-    def work(self, shards: Sequence[Shard] = ()) -> Update:
-        """Takes these shards too, and works until one ends or it is time to tell or ask."""
-        self._queued += shards
-        began, spell = monotonic(), 0.0
+    def work(self, units: Sequence[WorkUnit] = ()) -> Update:
+        """Takes these units too, and works until one ends or it is time to tell or ask."""
+        self._queued += units
+        began, worked = monotonic(), 0.0
         while True:
             ended = self._start_queued() | self._take_finished()
             wanted = self._wanted()
-            asks = wanted and (shards or spell > _ASK_EVERY)  # It fills up before it runs a batch.
-            if ended or not self._running or asks or spell > _TELL_EVERY:
-                return Update(ended, wanted, self._snapshots(), self.pulse())
+            asks = wanted and (units or worked > _ASK_EVERY)  # It fills up before it runs a batch.
+            if ended or not self._running or asks or worked > _TELL_EVERY:
+                return Update(ended, wanted, self._snapshots(), self.heartbeat())
             scheduler = self._runtime.scheduler
             before = scheduler.passes
             scheduler.step()
             self._passes += scheduler.passes - before
-            spell = monotonic() - began
+            worked = monotonic() - began
 
-    def pulse(self) -> Pulse:
+    def heartbeat(self) -> Heartbeat:
         """Another thread may ask for it at any time."""
         done = sum(each.state.done - each.state.saved for each in list(self._running.values()))
-        return Pulse(done, self._passes, Batcher.batches_run, self._loading)
+        return Heartbeat(done, self._passes, Batcher.batches_run, self._loading)
 
     @standard_modes()
     def hold(self, source: Source, precision: str) -> Runtime:
@@ -106,9 +107,15 @@ class Worker:
                 runtime = Runtime(model, self._batch_tokens, overlap=self._overlap)
             self._held[source, precision] = runtime
             self._provenance = describe_device(model.device) | library_versions(_LIBRARIES)
+            if runtime.checked.spoils_choices:
+                self._provenance[TIES] = f"{runtime.checked.ties:.0%}"
             if model.quantised_share:
                 self._provenance["quantised"] = f"{model.quantised_share:.0%} of weights"
         return self._held[source, precision]
+
+    def holds(self, unit: WorkUnit) -> bool:
+        """Whether its model is loaded."""
+        return (unit.source, unit.precision) in self._held
 
     def release(self) -> None:
         large = any(each.model.parameters > _WORTH_COLLECTING for each in self._held.values())
@@ -121,31 +128,30 @@ class Worker:
     def _runtime(self) -> Runtime:
         return next(iter(self._held.values()))
 
-    def _start_queued(self) -> dict[ShardId, ShardResult | Exception]:
-        """Gives the shards whose model cannot be had."""
-        while self._queued and self._can_start(shard := self._queued[0]):
+    def _start_queued(self) -> dict[UnitId, UnitResult | Exception]:
+        """Gives the units whose model cannot be had."""
+        while self._queued and self._can_start(unit := self._queued[0]):
             try:
-                self._loading = True
-                runtime = self.hold(shard.source, shard.precision)
+                self._loading = unit.source.name
+                runtime = self.hold(unit.source, unit.precision)
             except (InputError, RunError) as error:
-                model = shard.source, shard.precision
+                model = unit.source, unit.precision
                 alike = [each for each in self._queued if (each.source, each.precision) == model]
                 self._queued = deque(each for each in self._queued if each not in alike)
                 return dict.fromkeys((each.id for each in alike), LoadError(str(error)))
             finally:
-                self._loading = False
+                self._loading = ""
             scheduler, before = runtime.scheduler, runtime.scheduler.load
-            coroutine = scheduler.start(shard.work(runtime, shard.inputs, shard.state))
-            self._running[shard.id] = _Running(coroutine, shard.state, monotonic())
-            self._shard_load = max(scheduler.load - before, 1)
+            coroutine = scheduler.start(unit.work(runtime, unit.inputs, unit.state))
+            self._running[unit.id] = _Running(coroutine, unit.state, monotonic())
+            self._unit_load = max(scheduler.load - before, 1)
             self._queued.popleft()
         return {}
 
-    def _can_start(self, shard: Shard) -> bool:
-        joins = (shard.source, shard.precision) in self._held and self._runtime.overlap
-        return joins or not self._running
+    def _can_start(self, unit: WorkUnit) -> bool:
+        return (self.holds(unit) and self._runtime.overlap) or not self._running
 
-    def _take_finished(self) -> dict[ShardId, ShardResult | Exception]:
+    def _take_finished(self) -> dict[UnitId, UnitResult | Exception]:
         done = {key: each for key, each in self._running.items() if each.coroutine.done}
         self._running = {key: each for key, each in self._running.items() if key not in done}
         return {
@@ -153,7 +159,7 @@ class Worker:
             for key, each in done.items()
         }
 
-    def _snapshots(self) -> dict[ShardId, ShardResult]:
+    def _snapshots(self) -> dict[UnitId, UnitResult]:
         snapshots = {}
         for key, each in self._running.items():
             if each.state.snapshot and monotonic() - each.saved_at >= _SAVE_EVERY:
@@ -161,8 +167,8 @@ class Worker:
                 each.saved_at = monotonic()
         return snapshots
 
-    def _result(self, tables: dict[str, pa.Table], state: ShardState) -> ShardResult:
-        return ShardResult(tables, self._provenance, dict(state.bookmarks))
+    def _result(self, tables: dict[str, pa.Table], state: ShardState) -> UnitResult:
+        return UnitResult(tables, self._provenance, dict(state.bookmarks))
 
     def _wanted(self) -> int:
         if self._queued:
@@ -170,7 +176,7 @@ class Worker:
         if not self._running:
             return 1
         room = self._runtime.scheduler.room if self._runtime.overlap else 0
-        return math.ceil(room / self._shard_load)
+        return math.ceil(room / self._unit_load)
 
 
 @cache

@@ -14,10 +14,10 @@ from pydantic import PositiveFloat, PositiveInt
 
 from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Parallel, Steps
-from pipeline.methods.common.gradients import Momentum, ScalesNorms
-from pipeline.methods.common.starts import FromTokens
+from pipeline.methods.guided import Momentum, ScalesNorms
+from pipeline.methods.starts import FromTokens
+from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import TriedPrompts
-from pipeline.search.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,7 +49,7 @@ class Adc(ScalesNorms, FromTokens):
     def step_width(self) -> int:
         return 32 * (self.restarts or 1)  # as each position holds a vocabulary of numbers
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         affordable = max(int((stop - task.spent) / _STEP_PASSES / _FEWEST_STEPS), 1)
         restarts = self.restarts or min(affordable, _PUBLISHED_RESTARTS)
         first, tried = (yield from self.first_tokens(task, k)), TriedPrompts()
@@ -63,7 +63,7 @@ class Adc(ScalesNorms, FromTokens):
             if new := tried.new_rows(prompts):
                 yield from task.score(prompts[new])
 
-    def _advance(self, task: Task, descent: _Descent) -> Steps[None]:
+    def _advance(self, task: BuiltInTask, descent: _Descent) -> Steps[None]:
         embeddings, k = task.embeddings, len(descent.prompt)
         vectors = yield from task.compute(embeddings.blend, descent.weights)
         result = yield from task.gradient(vectors, spelling=descent.prompt)
@@ -81,7 +81,7 @@ class Adc(ScalesNorms, FromTokens):
         descent.velocity, descent.prompt = (velocity,), (yield from task.fetch(likeliest))
 
 
-def _begin(task: Task, prompt: Tokens, given: bool) -> Steps[_Descent]:
+def _begin(task: BuiltInTask, prompt: Tokens, given: bool) -> Steps[_Descent]:
     k = len(prompt)
     rows = prompt, np.full((k, 1), given), task.rng.integers(2**62, size=k), task.banned_rows(k)
     return _Descent((yield from task.compute(_start, *rows, embeddings=task.embeddings)), prompt)

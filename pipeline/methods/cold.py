@@ -14,8 +14,8 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.common.starts import FromTokens
-from pipeline.search.task import Task
+from pipeline.methods.starts import FromTokens
+from pipeline.search.built_in_task import BuiltInTask
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,7 @@ class Cold(FromTokens):
     def step_width(self) -> int:
         return 32  # more than its passes, since each position holds a vocabulary of numbers
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         embeddings, prompt = task.embeddings, (yield from self.first_tokens(task, k))
         steps = int(min((stop - task.spent) / _STEP_PASSES, self.steps or math.inf))
         banned = task.banned_rows(k)
@@ -51,7 +51,7 @@ class Cold(FromTokens):
             prompt = yield from task.fetch(likeliest)
             yield from task.score(prompt[None])
 
-    def _gradient(self, task: Task, logits: Tensor, prompt: Tokens) -> Steps[Tensor]:
+    def _gradient(self, task: BuiltInTask, logits: Tensor, prompt: Tokens) -> Steps[Tensor]:
         """[k, vocabulary]: of the energy, by each token's probability.
 
         That is the natural gradient of the logits. The plain one is scaled by the probabilities,

@@ -7,12 +7,12 @@ from pydantic import PositiveInt
 
 from pipeline.core.errors import InputError
 from pipeline.engine.requests import Steps
-from pipeline.search.method import Method
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.method import BuiltIn
 from pipeline.search.prompts import SWEEP_CHUNK
-from pipeline.search.task import Task
 
 
-class Exhaustive(Method):
+class Exhaustive(BuiltIn):
     default_budget: ClassVar[int | None] = None
     prunes: ClassVar[bool] = False  # It has tried every shorter prompt.
 
@@ -37,5 +37,8 @@ class Exhaustive(Method):
             )
         return prompts
 
-    def search(self, task: Task) -> Steps[None]:
+    def shared_passes(self, tokens: int, lengths: Sequence[int]) -> int:
+        return self.most_passes(tokens, lengths)
+
+    def search(self, task: BuiltInTask) -> Steps[None]:
         yield from task.sweep(task.lengths[-1])

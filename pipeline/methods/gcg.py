@@ -9,10 +9,10 @@ from typing import ClassVar
 from pydantic import PositiveInt
 
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.common.gradients import Momentum, ScalesNorms, running_mean
-from pipeline.methods.common.starts import FromTokens
-from pipeline.methods.common.swaps import random_swaps
-from pipeline.search.task import Task
+from pipeline.methods.guided import Momentum, ScalesNorms, running_mean
+from pipeline.methods.starts import FromTokens
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.prompts import random_swaps
 
 _PUBLISHED_CANDIDATES, _FEWEST_CANDIDATES = 512, 8
 _FEWEST_STEPS = 16
@@ -29,7 +29,7 @@ class Gcg(ScalesNorms, FromTokens):
     def step_width(self) -> int:
         return self.candidates or 2 * _FEWEST_CANDIDATES
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         affordable = int(max((stop - task.spent) / _FEWEST_STEPS, _FEWEST_CANDIDATES))
         width = self.candidates or min(affordable, _PUBLISHED_CANDIDATES)
         prompt, mean = (yield from self.first_tokens(task, k)), None

@@ -7,9 +7,9 @@ import numpy as np
 
 from pipeline.core.records import Tokens
 from pipeline.engine.requests import Scores, Steps
-from pipeline.search.method import Guided
+from pipeline.methods.guided import Guided
+from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import SWEEP_CHUNK
-from pipeline.search.task import Task
 
 
 class Greedy(Guided):
@@ -21,16 +21,19 @@ class Greedy(Guided):
     def most_passes(self, tokens: int, lengths: Sequence[int]) -> int:
         return tokens * max(lengths, default=0)
 
-    def search(self, task: Task) -> Steps[None]:
+    def shared_passes(self, tokens: int, lengths: Sequence[int]) -> int:
+        return tokens if lengths else 0  # After the first token, each target has its own prompt.
+
+    def search(self, task: BuiltInTask) -> Steps[None]:
         while (k := len(grown(task)) + 1) <= task.lengths[-1] and not task.reached(k):
             yield from extend(task, task.score)
 
 
-def grown(task: Task) -> Tokens:
+def grown(task: BuiltInTask) -> Tokens:
     return np.array(task.notes.get("grown", []), np.int64)
 
 
-def extend(task: Task, score: Callable[[Tokens], Steps[Scores]]) -> Steps[None]:
+def extend(task: BuiltInTask, score: Callable[[Tokens], Steps[Scores]]) -> Steps[None]:
     """Puts the best of all tokens in front. Stops early once that length is reached."""
     prompt, notes = grown(task), task.notes
     for tokens in task.every_prompt(1):

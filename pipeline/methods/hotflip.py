@@ -10,10 +10,9 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.common.starts import FromTokens
-from pipeline.methods.common.swaps import swapped
-from pipeline.search.prompts import TriedPrompts
-from pipeline.search.task import Task
+from pipeline.methods.starts import FromTokens
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.prompts import TriedPrompts, swapped
 
 _SPARE = 32  # further ranks, to stand in for candidates that were tried before
 
@@ -27,7 +26,7 @@ class Hotflip(FromTokens):
     def step_width(self) -> int:
         return self.candidates + GRADIENT_PASSES
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         prompt = yield from self.first_tokens(task, k)
         tried = TriedPrompts()  # Without this, a deterministic descent goes round in a loop.
         for step in self.each_step(task, k, stop, GRADIENT_PASSES + 1):
@@ -39,7 +38,7 @@ class Hotflip(FromTokens):
             candidates = ranked[tried.new_rows(ranked, count) or slice(count)]
             prompt = candidates[(yield from task.score(candidates)).loss.argmin()]
 
-    def _ranked(self, task: Task, prompt: Tokens, options: Tokens, step: int) -> Tokens:
+    def _ranked(self, task: BuiltInTask, prompt: Tokens, options: Tokens, step: int) -> Tokens:
         """[candidates, k], in the order in which they are to be tried."""
         position = step % len(prompt)
         if self.randomness:

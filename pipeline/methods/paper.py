@@ -11,16 +11,16 @@ from pydantic import PositiveInt
 
 from pipeline.core.records import Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.common.swaps import swapped
 from pipeline.methods.greedy import extend, grown
-from pipeline.search.method import Method
-from pipeline.search.task import Task
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.method import BuiltIn
+from pipeline.search.prompts import swapped
 
 _GREEDY_LENGTHS = (1, 2, 3)
 _GCG_LENGTHS = (4, 6, 8, 10)
 
 
-class Paper(Method):
+class Paper(BuiltIn):
     default_budget: ClassVar[int | None] = None
     prunes: ClassVar[bool] = False
 
@@ -37,7 +37,10 @@ class Paper(Method):
         descents = sum(k <= longest for k in _GCG_LENGTHS)
         return sweeps * tokens + descents * self.steps * (self.candidates + GRADIENT_PASSES)
 
-    def search(self, task: Task) -> Steps[None]:
+    def shared_passes(self, tokens: int, lengths: Sequence[int]) -> int:
+        return tokens if lengths else 0
+
+    def search(self, task: BuiltInTask) -> Steps[None]:
         for k in (k for k in _GREEDY_LENGTHS + _GCG_LENGTHS if k > task.notes.get("done", 0)):
             if k > task.lengths[-1] or task.reached(k):
                 return
@@ -47,7 +50,7 @@ class Paper(Method):
             yield from task.propose(prompt)
             task.notes["done"] = k
 
-    def _gcg(self, task: Task, k: int) -> Steps[Tokens]:
+    def _gcg(self, task: BuiltInTask, k: int) -> Steps[Tokens]:
         prompt: Tokens = task.random_prompts(1, k)[0]
         for _ in range(self.steps):
             options = yield from task.promising_tokens(prompt, self.top)

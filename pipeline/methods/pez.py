@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import PositiveFloat
 
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.common.optimisers import Optimiser
-from pipeline.methods.common.starts import FromStart
-from pipeline.search.task import Task
+from pipeline.methods.optimisers import Optimiser
+from pipeline.methods.starts import FromStart
+from pipeline.search.built_in_task import BuiltInTask
 
 _STRIDE = 1.0  # longer than a soft prompt's, as nothing changes until the nearest token does
 
@@ -20,7 +20,7 @@ class Pez(FromStart):
     def step_width(self) -> int:
         return GRADIENT_PASSES
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         optimiser = Optimiser.scaled_to(task.embeddings, self.optimiser, self.rate, _STRIDE)
         vectors = yield from self.first_vectors(task, k)
         memory: list[Any] = []

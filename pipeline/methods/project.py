@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import PositiveInt
 
 from pipeline.core.records import PromptKind, Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, GradientResult, Objective, Steps
-from pipeline.methods.common.starts import FromStart
-from pipeline.methods.common.swaps import random_swaps
 from pipeline.methods.soft import Soft
-from pipeline.search.task import Task
+from pipeline.methods.starts import FromStart
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.prompts import random_swaps
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,12 +29,12 @@ class Project(Soft):
     projection: Literal["dot", "l2", "cosine", "pinv", "forward"] = "forward"
     steps: PositiveInt | None = 30
 
-    def test_start(self, task: Task, tokens: Tokens) -> Steps[None]:
+    def test_start(self, task: BuiltInTask, tokens: Tokens) -> Steps[None]:
         yield from FromStart.test_start(self, task, tokens)
         if task.reached(len(tokens)):
             yield from task.replay_soft((yield from task.embed(tokens)))
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         # Half whatever the projection, so that all of them get the same soft prompt.
         vectors, _ = yield from self.descend(task, k, (task.spent + stop) / 2 - _CLOSING_PASSES)
         if task.reached(k):
@@ -49,10 +48,10 @@ class Project(Soft):
     def merit(self, result: GradientResult) -> float:
         return -result.loss
 
-    def _imitate(self, task: Task, vectors: Tensor, stop: float) -> Steps[None]:
+    def _imitate(self, task: BuiltInTask, vectors: Tensor, stop: float) -> Steps[None]:
         """Searches for the tokens whose output is nearest to that of the vectors."""
         k, wanted = len(vectors), (yield from task.predict(vectors)).target
-        task = replace(task, objective=Objective(fluency=self.fluency, reference=wanted))
+        task = task.lowering(Objective(fluency=self.fluency, reference=wanted))
         prompt = (yield from task.nearest(vectors, 1, "cosine"))[:, 0]
         lowest = (yield from task.score(prompt[None])).loss[0]
         options = None

@@ -26,9 +26,9 @@ from pipeline.methods.pez import Pez
 from pipeline.methods.project import Project
 from pipeline.methods.random import Random
 from pipeline.methods.soft import Soft
-from pipeline.search.config import SearchConfig
 from pipeline.search.method import Method, Search
 from pipeline.settings.study import MethodSpec, Study
+from pipeline.store.due import Depth
 
 METHODS: dict[str, type[Method]] = {
     "auto": Auto,
@@ -66,8 +66,8 @@ def searches_of(study: Study) -> list[Search]:
                     ("methods", index),
                     f"{search.label!r} is listed twice. Remove one, or give each a label.",
                 )
-            budget = search.config.budget
-            least = search.config.closing_replays + 2  # with no prompt, and with one candidate
+            budget = search.depth.budget
+            least = search.closing_replays + 2  # with no prompt, and with one candidate
             if budget is not None and budget < least:
                 raise SettingError(
                     ("budget",) if budget == study.budget else ("methods", index, "budget"),
@@ -138,14 +138,16 @@ def _search(
     general = _Overrides.model_fields.keys()
     own = validated(_Overrides, {key: settings[key] for key in settings if key in general})
     method = validated(kind, {key: settings[key] for key in settings if key not in general})
-    config = SearchConfig(
-        lengths=study.lengths,
-        budget=own.budget or study.budget or method.default_budget,
-        echo=study.echo if own.echo is None else own.echo,
+    return Search(
+        name,
+        label,
+        method,
+        Depth(own.budget or study.budget or method.default_budget, study.lengths),
+        goal=study.goal,
         seed=study.seed if own.seed is None else own.seed,
+        echo=study.echo if own.echo is None else own.echo,
+        overlap=study.overlap if own.overlap is None else own.overlap,
         typed_only=study.typed_only,
         trace=study.trace,
-        overlap=study.overlap if own.overlap is None else own.overlap,
-        goal=study.goal,
+        has_own_budget=bool(own.budget or study.budget),
     )
-    return Search(name, label, method, config, bool(own.budget or study.budget))

@@ -10,12 +10,14 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline.core.records import PromptKind, Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, GradientResult, Steps
-from pipeline.methods.common.optimisers import Optimiser
-from pipeline.methods.common.starts import FromStart
-from pipeline.search.task import Task
+from pipeline.methods.optimisers import Optimiser
+from pipeline.methods.starts import FromStart
+from pipeline.search.built_in_task import BuiltInTask
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_WIDENING = 3  # further steps from a narrow success, which are cheaper than its lone check
 
 
 class Soft(FromStart):
@@ -29,27 +31,29 @@ class Soft(FromStart):
     def step_width(self) -> int:
         return GRADIENT_PASSES
 
-    def test_start(self, task: Task, tokens: Tokens) -> Steps[None]:
+    def test_start(self, task: BuiltInTask, tokens: Tokens) -> Steps[None]:
         vectors = yield from task.embed(tokens)
         yield from task.propose(
             (yield from task.compute(_bounded, vectors, bound=self._bound(task)))
         )
 
-    def search_length(self, task: Task, k: int, stop: float) -> Steps[None]:
+    def search_length(self, task: BuiltInTask, k: int, stop: float) -> Steps[None]:
         best, margin = yield from self.descend(task, k, stop)
         if not task.reached(k):
             yield from task.propose(best, margin)
 
-    def descend(self, task: Task, k: int, stop: float) -> Steps[tuple[Tensor, float]]:
+    def descend(self, task: BuiltInTask, k: int, stop: float) -> Steps[tuple[Tensor, float]]:
         """The vectors of the highest merit that it finds, and that merit."""
         optimiser = Optimiser.scaled_to(task.embeddings, self.optimiser, self.rate)
         start, bound = (yield from self.first_vectors(task, k)), self._bound(task)
         best = vectors = yield from task.compute(_bounded, start, bound=bound)
-        highest = -math.inf
+        highest, narrow = -math.inf, 0
         memory: list[Tensor] = []
         for _ in self.each_step(task, k, stop, GRADIENT_PASSES):
             result = yield from self._gradient(task, vectors)
-            if self.prompt_kind == "embeddings" and result.margin > 0:
+            narrow += result.margin > 0
+            is_enough = result.margin > task.rounding or (result.margin > 0 and narrow > _WIDENING)
+            if self.prompt_kind == "embeddings" and is_enough:
                 yield from task.propose(vectors, result.margin)
             improved = np.full((k, 1), self.merit(result) > highest)
             highest = max(highest, self.merit(result))
@@ -62,7 +66,7 @@ class Soft(FromStart):
     def merit(self, result: GradientResult) -> float:
         return result.margin
 
-    def _gradient(self, task: Task, vectors: Tensor) -> Steps[GradientResult]:
+    def _gradient(self, task: BuiltInTask, vectors: Tensor) -> Steps[GradientResult]:
         if not self.attraction and not self.fluency:
             return (yield from task.gradient(vectors))
         nearest = (yield from task.nearest(vectors, 1, "l2"))[:, 0]
@@ -74,7 +78,7 @@ class Soft(FromStart):
         result.loss += float((yield from task.fetch(penalties)).sum())
         return result
 
-    def _bound(self, task: Task) -> float:
+    def _bound(self, task: BuiltInTask) -> float:
         return math.inf if self.max_norm is None else self.max_norm * task.embeddings.largest_norm
 
 

@@ -8,15 +8,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import TypeAlias
 
 from pipeline.core.errors import PairError
-from pipeline.core.records import Pair, Problem
+from pipeline.core.records import Ids, Pair
+from pipeline.goals.goal import Goal
+from pipeline.goals.problem import SAY, Problem
 from pipeline.models.chat import Cells, Chat, sample_cells
 from pipeline.models.vocabulary import Vocabulary, shared_prefix
 from pipeline.settings.framing import PROMPT, STATE, Framing, fill
-
-Ids: TypeAlias = tuple[int, ...]
 
 _SPACES_BESIDE_MARKS = re.compile(r"^ +| +(?=<(?:extra_id_\d+|/s)>)|(?<=\d>) +")
 
@@ -37,7 +36,13 @@ class Layout:
             self.opening = self.started(vocabulary.encode(opening))
             self.closing = vocabulary.encode_continuation(closing)
 
-    def pose(self, pair: Pair) -> Problem:
+    def pose(self, pair: Pair, goal: Goal = SAY) -> Problem:
+        problem = self._with_target(pair)
+        listed = (replace(pair, target=answer, target_ids=None) for answer in pair.answers)
+        others = goal.others(problem.target, [self._with_target(each).target for each in listed])
+        return replace(problem, goal=goal, others=others)
+
+    def _with_target(self, pair: Pair) -> Problem:
         if self.framing.stateless:
             framed = self._framed("", None, pair.cells)
         else:

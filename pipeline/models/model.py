@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from pipeline.core.errors import PairError
-from pipeline.core.records import Floats, Problem
+from pipeline.core.records import Floats
+from pipeline.goals.problem import Problem
 from pipeline.models.architectures import positions_of
 from pipeline.models.layout import Layout
 from pipeline.models.vocabulary import Vocabulary

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
+from pipeline.goals.goal import Goal
 from pipeline.pairs.columns import PAIR_HEADER, ROLES, Header, find_column, normalise
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs, pairs_in
 
 
@@ -22,11 +22,11 @@ class NamedColumns:
     answers: str | None = None  # of lists, for the goal
 
     @classmethod
-    def of(cls, framing: Framing, goal: GoalSettings) -> Self:
-        cells, answers = framing.named_columns, goal.answers_column
+    def of(cls, framing: Framing, goal: Goal) -> Self:
+        cells, answers = framing.named_columns, goal.column
         if answers and find_column([answers], [*PAIR_COLUMNS, *cells]):
             raise InputError(
-                f"{goal.goal_kind}: the column {answers!r} has another use in this study. Put the "
+                f"{goal.kind}: the column {answers!r} has another use in this study. Put the "
                 "lists of answers in a column of their own."
             )
         if ids := find_column(cells, ROLES["state_ids"] + ROLES["target_ids"]):

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
+from pipeline.goals.goal import Goal
 from pipeline.pairs.cells import as_answers, as_ids, as_text
 from pipeline.pairs.columns import candidates, find_column
 from pipeline.pairs.named import NamedColumns
 from pipeline.pairs.sheet import Sheet
 from pipeline.settings.framing import PROMPT, Framing, fill, slots_of
-from pipeline.settings.goal import GoalSettings
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Pairs:
 class ParsedColumns:
     """A sheet's columns that have a meaning: a pair's own, and those that the settings name."""
 
-    def __init__(self, sheet: Sheet, framing: Framing, goal: GoalSettings) -> None:
+    def __init__(self, sheet: Sheet, framing: Framing, goal: Goal) -> None:
         if not sheet.numbers:
             raise InputError(f"{sheet.name} has no pairs. Add a row for each.")
         self._sheet, self._goal, self._named = sheet, goal, NamedColumns.of(framing, goal)
@@ -113,7 +113,7 @@ class ParsedColumns:
                 return
 
     def pairs(self) -> Pairs:
-        if self._goal.among:
+        if self._goal.needs_answers:
             _check_rivals(self._sheet, str(self._listing), self._answers, self.own["target"])
         table = pa.table(self.own, schema=SCHEMA)
         parsed = {self._found[n]: pa.array(c, pa.large_string()) for n, c in self._cells.items()}

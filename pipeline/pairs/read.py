@@ -4,13 +4,14 @@ import os
 from typing import Any
 
 from pipeline.core.files import StoragePath
+from pipeline.goals.goal import Goal
+from pipeline.goals.problem import SAY
 from pipeline.pairs.input_file import InputFile
 from pipeline.pairs.named import NamedColumns
 from pipeline.pairs.parse import Pairs as Pairs
 from pipeline.pairs.parse import ParsedColumns
 from pipeline.pairs.tables import read_in_memory
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 
 
 def read_pairs(
@@ -18,10 +19,10 @@ def read_pairs(
     *,
     add_space: bool = False,
     framing: Framing | None = None,
-    goal: GoalSettings | None = None,
+    goal: Goal = SAY,
 ) -> Pairs:
     """From a path or address, a pandas or polars frame, an Arrow table or a list of dicts."""
-    framing, goal = framing or Framing(), goal or GoalSettings()
+    framing = framing or Framing()
     header = NamedColumns.of(framing, goal).header(stateless=framing.stateless)
     if isinstance(source, str | os.PathLike):
         sheet = InputFile(StoragePath.of(source)).sheet(header)

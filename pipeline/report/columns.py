@@ -59,7 +59,8 @@ def section(study: StudyCurves, name: str) -> Section:
     if len(grouped(rows, plot.line)) > MOST_LINES:
         caption += f" The first {MOST_LINES} values are drawn, and the CSV has all."
     stem = f"split_by_{re.sub(r'[^A-Za-z0-9]+', '_', name)[:60]}"
-    table_caption = f"ε(k), an upper bound on the share of pairs not reached, by {name}."
+    bound = "" if study.is_exact else "an upper bound on "
+    table_caption = f"ε(k), {bound}the share of pairs not reached, by {name}."
     charts = [Chart(stem, caption, rows, plot)]
     return Section(f"By {name}", "", charts, _table(rows), table_caption, table_name=stem)
 

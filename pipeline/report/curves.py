@@ -58,11 +58,12 @@ def _table_caption(study: StudyCurves, rows: list[Row], constant: set[str]) -> s
     widest = max(abs(row[end] - row["epsilon"]) for row in rows for end in ends)
     pairs = counted(rows[0]["pairs"], "pair") if "pairs" in constant else "pairs"
     prompt = "prompt of at most k tokens" if study.tokens else "soft prompt of at most k vectors"
-    budget = wording.budget_of(study.arms[study.first], "a pair")
+    budget = wording.budget_of(study.progress[study.first], "a pair")
     sentences = [
         f"ε(k), the share of {pairs} for which no {prompt} was found that "
-        f"{wording.achievement(rows[0]['goal'], 'the model')}.",
-        f"Each is an upper bound, with a 95% interval within ±{100 * widest:.1f} points.",
+        f"{wording.achievement(study.arms[study.first], 'the model')}.",
+        f"Each is {'exact for these pairs' if study.is_exact else 'an upper bound'}, "
+        f"with a 95% interval within ±{100 * widest:.1f} points.",
         budget if "budget" in constant else "The budget is in passes a pair.",
     ]
     if study.tokens:

@@ -32,7 +32,8 @@ from pipeline.report.tables import as_latex, as_markdown, cell
 from pipeline.report.universal import UniversalCurves
 from pipeline.settings.study import Job
 from pipeline.store.atomic import write
-from pipeline.store.results import REPORT, Results
+from pipeline.store.folder import REPORT
+from pipeline.store.results import Results
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,8 @@ def write_report(results: Results, options: ReportOptions = _EVERYTHING) -> Stor
         tables[columns.TABLE] = columns.pair_groups(tables, options.by)
     with query.database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
         database = Database(connection, [(arm.model, arm.precision, arm.method) for arm in arms])
-        study = StudyCurves(database, arms)
-        universal = UniversalCurves(database, arms, is_stored="universal" in tables)
+        study = StudyCurves(database, arms_progress)
+        universal = UniversalCurves(database, arms_progress, is_stored="universal" in tables)
         sections = [
             *(_study_sections(study, options.by) if study.rows else ()),
             *universal.sections(),
@@ -70,7 +71,7 @@ def write_report(results: Results, options: ReportOptions = _EVERYTHING) -> Stor
     page = _template().render(
         opening,
         name=results.root.path.rsplit("/")[-1],
-        notes=list(summary.notes(study, arms_progress)),
+        notes=list(dict.fromkeys(summary.notes(study, arms_progress))),
         sections=[*sections, *settings.sections(arms, manifest)],
         images=_save(sections, options, folder / "figures"),
         suffixes=[*map(str, options.output.formats), "csv"],

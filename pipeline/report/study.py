@@ -7,7 +7,7 @@ from operator import itemgetter
 from pipeline.analysis.charts import Name
 from pipeline.analysis.rows import ARM, ArmKey, Database, Row, arm_of, grouped, short_names
 from pipeline.analysis.views import BEST_KNOWN
-from pipeline.store.manifest import Arm
+from pipeline.store.progress import ArmProgress
 
 
 class StudyCurves:
@@ -16,8 +16,9 @@ class StudyCurves:
     A line's points are then all about the same pairs.
     """
 
-    def __init__(self, database: Database, arms: Iterable[Arm]) -> None:
-        self.database, self.arms = database, by_key(arms, "outcomes")
+    def __init__(self, database: Database, arms: Iterable[ArmProgress]) -> None:
+        self.database, self.progress = database, by_key(arms, "outcomes")
+        self.arms = {key: each.arm for key, each in self.progress.items()}
         self.stored = database.rows("FROM curve") if self.arms else []
         pairs = {arm_of(row): row["pairs"] for row in self.stored if row["k"] == 0}
         self.rows = [row for row in self.stored if row["pairs"] == pairs[arm_of(row)]]
@@ -32,6 +33,10 @@ class StudyCurves:
     def first(self) -> ArmKey:
         """The arm of the headline, which the others are compared with."""
         return arm_of(self.main[0])
+
+    @property
+    def is_exact(self) -> bool:
+        return all(self.progress[arm_of(row)].is_exact for row in self.main)
 
     def ask(self, sql: str, *values: object) -> list[Row]:
         """For a query whose rows are each about one arm and one k."""
@@ -68,8 +73,8 @@ class StudyCurves:
         return [row for key in several for row in pooled[key] if row["k"] in lengths[key]]
 
 
-def by_key(arms: Iterable[Arm], table: str) -> dict[ArmKey, Arm]:
-    return {(arm.model, arm.precision, arm.method): arm for arm in arms if arm.table == table}
+def by_key(arms: Iterable[ArmProgress], table: str) -> dict[ArmKey, ArmProgress]:
+    return {arm_of(vars(each.arm)): each for each in arms if each.arm.table == table}
 
 
 def shortened(table: list[Row]) -> list[Row]:

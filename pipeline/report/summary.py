@@ -7,27 +7,29 @@ from pipeline.analysis.rows import Row, arm_of
 from pipeline.report import wording
 from pipeline.report.study import StudyCurves, shortened
 from pipeline.report.wording import NOTHING, counted, percent
-from pipeline.store.results import ArmProgress
+from pipeline.store.footer import TIES, ties_in_words
+from pipeline.store.progress import ArmProgress
 
 
 def headline(study: StudyCurves) -> str:
     base, last = study.main[0], study.last[study.first]
     return (
         f"A {wording.prompt_of(study.arms[study.first], last)} "
-        f"{wording.achievement(last['goal'], last['model'])} for {wording.share_reached(last)}, "
+        f"{wording.achievement(study.arms[study.first], last['model'])} for "
+        f"{wording.share_reached(last)}, "
         f"against {1 - base['epsilon']:.1%} with no prompt."
     )
 
 
 def qualifications(study: StudyCurves) -> str:
-    sentences = [wording.budget_of(study.arms[study.first], "a pair")]
+    sentences = [wording.budget_of(study.progress[study.first], "a pair")]
     if found := study.successes.get(study.first):
         sentences.append(
             f"Of the {counted(found['pairs'], 'pair')} that needed a prompt and got one, "
             f"{percent(found['echo'])} have a prompt that echoes the target, and "
             f"{percent(found['typed'])} one that works when typed."
         )
-    return " ".join([*sentences, wording.UPPER_BOUND])
+    return " ".join([*sentences, wording.EXACT if study.is_exact else wording.UPPER_BOUND])
 
 
 def overview(study: StudyCurves) -> list[Row]:
@@ -45,13 +47,13 @@ def overview(study: StudyCurves) -> list[Row]:
 
 def described(study: StudyCurves, row: Row) -> Row:
     """The columns that say which arm a row is, and what that was given."""
-    arm = study.arms.get(arm_of(row))  # The best known is no arm.
+    given = study.progress.get(arm_of(row))  # The best known is no arm.
     is_unsaid = row["prompt_kind"] == "embeddings" and "soft" not in row["method"]
     return {
         "model": row["model"],
         "precision": row["precision"],
         "method": row["method"] + " (soft)" * is_unsaid,
-        "budget": NOTHING if arm is None else wording.budget_cell(arm.budget),
+        "budget": wording.budget_cell(given.arm.budget, given.most_given) if given else NOTHING,
         "pairs": row["pairs"],
     }
 
@@ -70,6 +72,10 @@ def shares(study: StudyCurves, row: Row) -> Row:
 def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]:
     if study.arms:
         yield _state_of_study(study, [p for p in arms_progress if p.arm.table == "outcomes"])
+    for each in arms_progress:
+        made = (way for shard in each.stored.values() for way in shard.provenance or ())
+        if ties := next((way[TIES] for way in made if TIES in way), None):
+            yield ties_in_words(each.arm.model, each.arm.precision, ties)
     if any(each.missing and len(each.arm.steps) > 1 for each in arms_progress):
         yield "A deepening is under way, so some rows have not yet had the budget given here."
     if lengths := {row["k"] for row in study.unfinished}:

@@ -8,13 +8,13 @@ from pipeline.analysis.views import UNIVERSAL_SUMMARY
 from pipeline.report import wording
 from pipeline.report.study import by_key, shortened
 from pipeline.report.wording import counted, percent
-from pipeline.store.manifest import Arm
+from pipeline.store.progress import ArmProgress
 
 _SPLITS = {"train": "training pairs", "test": "held-out pairs"}
 
 
 class UniversalCurves:
-    def __init__(self, database: Database, arms: Iterable[Arm], *, is_stored: bool) -> None:
+    def __init__(self, database: Database, arms: Iterable[ArmProgress], *, is_stored: bool) -> None:
         self._database, self._arms = database, by_key(arms, "universal")
         curve = database.rows("FROM curve_universal") if is_stored else []
         self.rows = [row | _as_shares(row) for row in curve]
@@ -24,8 +24,8 @@ class UniversalCurves:
         points, noun = (test, "held-out pair") if test else (train, "training pair")
         base, last = points[0], points[-1]
         sentence = (
-            f"One {wording.prompt_of(self._arms[arm_of(last)], last)} "
-            f"{wording.achievement(last['goal'], last['model'])} for "
+            f"One {wording.prompt_of(self._arms[arm_of(last)].arm, last)} "
+            f"{wording.achievement(self._arms[arm_of(last)].arm, last['model'])} for "
             f"{wording.share_reached(last, noun)}"
         )
         if base["k"] == 0:

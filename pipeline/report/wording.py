@@ -5,28 +5,22 @@ from itertools import groupby
 
 from pipeline.analysis.rows import Row
 from pipeline.core.text import Numeral
+from pipeline.goals.registry import goal_in
 from pipeline.store.manifest import Arm
+from pipeline.store.progress import ArmProgress
 
 EPSILON = "epsilon", "ε, share not reached"
 K = "k", "k, tokens allowed"
 NOTHING = Numeral("\N{EN DASH}")
 UPPER_BOUND = "ε, the share of pairs not reached, is an upper bound: a better search may lower it."
+EXACT = "Every pair is reached or proven unreachable, so ε, the share not reached, is exact."
 # Each bans all that those before it ban.
 RESTRICTIONS = ("", "no echo", "no overlap")
 
-_ACHIEVEMENTS = {
-    "say": "steers {} to the target",
-    "avoid": "keeps {} from writing the target",
-    "any_of": "steers {} to the target or another accepted answer",
-    "among": "makes {} prefer the target to its rivals",
-}
 
-
-def achievement(goal: str, model: str) -> str:
-    """What a prompt does when it reaches a pair. `goal` is as the column gives it."""
-    kind, _, margin = goal.partition(", min_margin ")
-    phrase = _ACHIEVEMENTS[kind.split()[0]].format(model)
-    return f"{phrase} by a margin of at least {margin}" if margin else phrase
+def achievement(arm: Arm, model: str) -> str:
+    """What a prompt does when it reaches a pair."""
+    return goal_in(arm.shared).achievement(model)
 
 
 def restriction(arm: Arm) -> str:
@@ -58,14 +52,19 @@ def share_reached(row: Row, noun: str = "pair") -> str:
     )
 
 
-def budget_of(arm: Arm, unit: str) -> str:
-    if arm.budget is None:
+def budget_of(progress: ArmProgress, unit: str) -> str:
+    budget, most = progress.arm.budget, progress.most_given
+    if budget is None:
         return "The search had no limit on its passes."
-    return f"The budget was {arm.budget:,} passes {unit}."
+    more = "" if most == budget else f", and for some {f'up to {most:,}' if most else 'no limit'}"
+    return f"The budget was {budget:,} passes {unit}{more}."
 
 
-def budget_cell(budget: int | None) -> Numeral:
-    return Numeral("no limit" if budget is None else f"{budget:,}")
+def budget_cell(*budgets: int | None) -> Numeral:
+    """One budget, or the least and the most that were given."""
+    return Numeral(
+        " to ".join("no limit" if b is None else f"{b:,}" for b in dict.fromkeys(budgets))
+    )
 
 
 def counted(number: int, noun: str) -> str:

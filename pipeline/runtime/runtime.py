@@ -1,26 +1,26 @@
 """A loaded model with all that answers requests about it: the engine, the verifier, a scheduler."""
 
-from collections import defaultdict
+import math
 from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.engine.batcher import TOKENS_PER_READ, USUAL_BATCH_TOKENS, Batcher
-from pipeline.engine.forward import Forward, choose_forward, plain_forward
-from pipeline.engine.opening import scorer_for
+from pipeline.engine.merging import compute, in_batches, in_groups
+from pipeline.engine.padded import Forward
 from pipeline.engine.requests import Compute, Gradient, Predict, Reply, Score, Steps, is_tokens
-from pipeline.engine.rows import compute
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.scorer import Scorer
+from pipeline.goals.problem import Problem
 from pipeline.models.device import Pending, download
+from pipeline.models.in_memory import is_hooked
 from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
-from pipeline.runtime.self_check import check_model, pads_on_the_left
-from pipeline.verifier.replay import Replay, Write, replay_alone, replay_batch, write_batch
-from pipeline.verifier.verdict import Verdict
+from pipeline.runtime.self_check import SelfCheck
+from pipeline.verifier.replay import replay_alone, replay_batch, write_batch
+from pipeline.verifier.verdict import Replay, Verdict, Write
 
 _BATCHES_A_ROUND = 4  # that the live searches should fill
 _KEPT = 4  # what a token weighs in a batch while every layer keeps its key and value
@@ -47,16 +47,15 @@ class Runtime:
         """
         self.model = model
         self.overlap = model.device.type == "cuda" if overlap is None else overlap
-        chosen = forward or choose_forward(model)
-        self.traits = check_model(model, chosen)
+        self.checked = checked = SelfCheck(model, forward)
+        self.lone_checks = 0
+        # A caller's hook may act at positions that the self-check's short sequences lack.
+        self._may_look_ahead = not checked.batches or is_hooked(model.network)
         tokens = batch_tokens or USUAL_BATCH_TOKENS[model.device.type]
-        if self.traits.batches:
-            self.scorer = scorer_for(model, chosen, tokens)
-        else:
-            self.scorer = Scorer(model, forward or plain_forward(model), 1)
+        in_a_batch = tokens if checked.batches else 1
+        self.scorer = Scorer(model, checked.forward, in_a_batch, lambda: checked.screening[0])
         self.embeddings = self.scorer.embeddings
-        self._replaying = Batcher(model, tokens if self.traits.batches else 1)
-        self._replaying_alone = Batcher(model, 1)
+        self._replaying, self._replaying_alone = Batcher(model, in_a_batch), Batcher(model, 1)
         computing = partial(compute, device=model.device, batcher=Batcher(model, tokens))
         self.scheduler = Scheduler(
             # In the order of one step of gradient search, which then takes a single round.
@@ -65,6 +64,13 @@ class Runtime:
             capacity=_BATCHES_A_ROUND * tokens,
             lanes=2 if self.overlap else 1,
         )
+
+    def rounding(self, problem: Problem, *, screening: bool = False) -> float:
+        """How far a batch's margin for this problem may be from that of `generate`."""
+        if self._may_look_ahead and max(map(len, problem.answers)) > 1:
+            return math.inf  # A batch shows the model the whole answer, and this one may look.
+        each = self.checked.screening[1] if screening else self.checked.rounding
+        return each * problem.goal.margin_terms(problem.answers)
 
     def passes_to_save_after(self, tokens: int) -> float:
         """For sequences of so many tokens."""
@@ -80,7 +86,7 @@ class Runtime:
 
     def _differentiate(self, requests: Sequence[Gradient]) -> Pending[list[Reply]]:
         self._check_vectors(requests)
-        if fault := self.traits.gradient_fault:
+        if fault := self.checked.gradient_fault:
             raise InputError(
                 f"{self.model.name} gives no gradient in {self.model.precision}: {fault}. Use "
                 "another precision, or a method that needs none: random, greedy or exhaustive."
@@ -88,62 +94,48 @@ class Runtime:
         return self.scorer.differentiate(requests)
 
     def _replay(self, requests: Sequence[Replay]) -> Pending[list[Reply]]:
+        def one(claims: list[Replay]) -> Pending[list[Verdict]]:
+            wait = replay_alone(self.model, *claims)
+            self.lone_checks += 1
+            return lambda: [wait()]
+
+        def serve(alone: bool, claims: list[Replay]) -> Pending[list[Verdict]]:
+            # The stock forward may give logits at every position.
+            weights = [_tokens(each) * (1 + TOKENS_PER_READ) for each in claims]
+            if alone:
+                return in_batches(self._replaying_alone, claims, weights, one)
+            return in_batches(self._replaying, claims, weights, partial(replay_batch, self.model))
+
+        def reply(claim: Replay, verdict: Verdict) -> Reply:
+            is_sure = claim.alone or abs(verdict.surplus) > self.rounding(claim.problem)
+            return Reply(replace(verdict, narrow=not is_sure), claim.problem.passes, _tokens(claim))
+
         self._check_vectors(requests)
-        lengths = np.array([r.problem.passes * r.problem.longest(len(r.prompt)) for r in requests])
-        lengths += [len(each.problem.goal.others) for each in requests]
-        order = lengths.argsort(kind="stable")
-        is_alone = np.array([requests[index].alone for index in order])
-        alone, batched = order[is_alone], order[~is_alone]
-
-        def replay_one(rows: slice) -> Verdict:
-            return replay_alone(self.model, requests[alone[rows.start]])
-
-        def replay_many(rows: slice) -> Pending[list[Verdict]]:
-            return replay_batch(self.model, [requests[index] for index in batched[rows]])
-
-        verdicts = self._replaying_alone.map(replay_one, lengths[alone])
-        # The stock forward may give logits at every position.
-        waits = self._replaying.map(replay_many, lengths[batched] * (1 + TOKENS_PER_READ))
-
-        def collect() -> list[Reply]:
-            every = [*verdicts, *(verdict for wait in waits for verdict in wait())]
-            found = dict(zip([*alone.tolist(), *batched.tolist()], every, strict=True))
-            costs = zip((each.problem.passes for each in requests), lengths.tolist(), strict=True)
-            return [Reply(found[index], *cost) for index, cost in enumerate(costs)]
-
-        return collect
+        wait = in_groups(requests, (each.alone for each in requests), serve)
+        return lambda: list(map(reply, requests, wait()))
 
     def _write(self, requests: Sequence[Write]) -> Pending[list[Reply]]:
-        problems, alike = [each.problem for each in requests], defaultdict(list)
-        lengths = np.array([problem.length(1) for problem in problems])
-        for index in lengths.argsort(kind="stable").tolist():
-            problem, length = problems[index], 0 if self._pads_on_the_left else lengths[index]
-            alike[len(problem.target), len(problem.decoder_prefix), length].append(index)
+        def write(problems: list[Problem]) -> Pending[list[Reply]]:
+            wait = download(write_batch(self.model, problems)[0])
+            sizes = [problem.length(1) for problem in problems]
+            return lambda: [Reply(ids, 1, n) for ids, n in zip(wait().tolist(), sizes, strict=True)]
 
-        def write(indices: list[int], rows: slice) -> tuple[list[int], Pending[Any]]:
-            written, _ = write_batch(self.model, [problems[index] for index in indices[rows]])
-            return indices[rows], download(written)
+        def serve(_: object, alike: list[Problem]) -> Pending[list[Reply]]:
+            return in_batches(self._replaying, alike, [_KEPT * p.length(1) for p in alike], write)
 
-        batches = [
-            batch
-            for indices in alike.values()
-            for batch in self._replaying.map(partial(write, indices), _KEPT * lengths[indices])
-        ]
-
-        def collect() -> list[Reply]:
-            found = {i: row for own, wait in batches for i, row in zip(own, wait(), strict=True)}
-            return [Reply(found[i].tolist(), 1, size) for i, size in enumerate(lengths.tolist())]
-
-        return collect
-
-    @cached_property
-    def _pads_on_the_left(self) -> bool:
-        return self.traits.batches and pads_on_the_left(self.model)
+        problems, pads = [each.problem for each in requests], self.checked.pads_on_the_left
+        keys = ((len(p.target), len(p.decoder_prefix), pads or p.length(1)) for p in problems)
+        return in_groups(problems, keys, serve)
 
     def _check_vectors(self, requests: Sequence[Gradient | Predict | Replay]) -> None:
-        fault = self.traits.vectors_fault
-        if fault and not all(is_tokens(request.prompt) for request in requests):
+        are_tokens = all(is_tokens(request.prompt) for request in requests)
+        if not are_tokens and (fault := self.checked.vectors_fault):
             raise InputError(
                 f"{self.model.name} cannot take a soft prompt: {fault}. Use a method that searches "
                 "among tokens, such as auto."
             )
+
+
+def _tokens(claim: Replay) -> int:
+    problem = claim.problem
+    return problem.passes * problem.longest(len(claim.prompt)) + len(problem.others)

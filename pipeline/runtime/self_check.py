@@ -1,112 +1,191 @@
 """What a loaded model can be trusted with, found by running a few short sequences through it."""
 
 import logging
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError, gist
-from pipeline.engine.forward import Forward, agree, sample_batch, sample_problem
+from pipeline.engine.kernels import multiplies_bf16
+from pipeline.engine.packed import PackedForward
+from pipeline.engine.padded import EncoderDecoderForward, Forward, PaddedForward
+from pipeline.engine.sequences import Sequences
+from pipeline.models.architectures import ARCHITECTURES
 from pipeline.models.device import is_out_of_memory, upload
 from pipeline.models.model import Model
-from pipeline.verifier.replay import (
-    Replay,
-    batch_logits,
-    generated_logits,
-    target_positions,
-    write_batch,
-)
+from pipeline.runtime.rounding import Sample, jittered
+from pipeline.verifier.replay import generated_logits, target_logits, write_batch
+from pipeline.verifier.verdict import Replay
 
 log = logging.getLogger(__name__)
 
-# A batch's margin is trusted if it is further from 0 than so many times the most that the check saw
-# a batch move any logit, and than so many rounding steps of the largest logit.
-_TIMES_MEASURED, _ROUNDING_STEPS = 4, {4: 256, 2: 2}  # the latter by the bytes of a number
-# A last digit can flip the rounding of an int8 activation, which a short check may not chance on.
-_LEAST_INT8_BAND = 1.0
-_SAME_IN_FP32 = 1e-4  # of the logits' spread, where the arithmetic should be the very same
+_FAULT = 4  # A difference of more than so many times the jitter's is a fault, and not rounding.
+_UNSEEN = 2  # A search's sequences may move so many times as far as the few that are compared here.
+_MANY_TIES = 0.1  # of the sample's positions. docs/benchmarks.md has some models' shares.
+_LEAST_WIDTH_TO_SCREEN = 512  # In a narrower model, products are too little of the time.
+_MOST_SCREENING_BLUR = 0.1  # of the spread of the likeliest tokens' logits
 
 
-@dataclass(frozen=True)
-class Traits:
-    # A batch's margin that is within this of 0 must be checked alone. It is infinite for a model
-    # whose logits depend on its batch, or on later tokens.
-    band: float
-    vectors_fault: str | None = None  # why it cannot take a soft prompt
-    gradient_fault: str | None = None
+class SelfCheck:
+    """Raises `InputError` for a model that cannot run at all."""
+
+    def __init__(self, model: Model, forward: Forward | None = None) -> None:
+        self._model = model
+        try:
+            self._sample = sample = Sample(model)
+            alone = [generated_logits(model, _shortened(each)) for each in sample.claims[:2]]
+        except Exception as error:  # An architecture's own code may raise anything.
+            if is_out_of_memory(error):
+                raise
+            message = f"{model.name} cannot generate text in {model.precision}: {gist(error)}."
+            raise InputError(message) from None
+        self.ties, self._alone = sample.ties, alone
+        self._plain = (PaddedForward if model.causal else EncoderDecoderForward)(model.network)
+        self._batch = Sequences(sample.requests).batch(slice(None))
+        # How far any batch, of the engine or of the verifier, may be from the margin of `generate`.
+        self.rounding = sample.noise
+        self.batches = self._batches_as_alone()
+        self.gradient_fault = _fault(self._check_backward)  # why it gives no gradient
+        self.forward = forward or (self._fast_forward() if self.batches else self._plain)
+        if forward and self.batches:
+            self.rounding = max(self.rounding, _UNSEEN * self._movement(forward))
 
     @property
-    def batches(self) -> bool:
-        return math.isfinite(self.band)
+    def spoils_choices(self) -> bool:
+        """A tie is not reached, so a model's own first choice may then seem to need a prompt."""
+        return self.ties >= _MANY_TIES and self._model.precision not in ("fp32", "fp64")
 
+    @cached_property
+    def screening(self) -> tuple[Forward, float]:
+        """A quicker forward for choosing among candidates, if there is one, and its rounding."""
+        model, exact = self._model, (self.forward, self.rounding)
+        width = model.network.get_input_embeddings().weight.shape[1]
+        on_cpu_in_fp32 = model.device.type == "cpu" and model.precision == "fp32"
+        gains = on_cpu_in_fp32 and width >= _LEAST_WIDTH_TO_SCREEN and multiplies_bf16()
+        if not gains or not isinstance(self.forward, PackedForward):
+            return exact
+        rough = PackedForward(model.network, bf16=True)
+        moved = self._movement(rough)
+        is_close = moved <= _MOST_SCREENING_BLUR * self._sample.spread
+        return (rough, _UNSEEN * moved) if is_close else exact
 
-def check_model(model: Model, forward: Forward) -> Traits:
-    """Raises `InputError` for a model that cannot run at all."""
-    tokens = np.random.default_rng(0).choice(model.vocabulary.known, 16)
-    frame, ids = partial(sample_problem, model), tokens.tolist()
-    claims = [Replay(frame(ids[:2], ids[2:4]), tokens[4:6])]
-    claims.append(Replay(frame(ids[6:13], ids[13:14]), tokens[14:]))
-    alone: list[Tensor] = []
-    if fault := _fault(lambda: alone.extend(generated_logits(model, each) for each in claims)):
-        raise InputError(f"{model.name} cannot generate text in {model.precision}: {fault}.")
-    return Traits(
-        _band(model, claims, torch.cat(alone)),
-        _fault(lambda: _check_vectors(model, claims[1], alone[1])),
-        _fault(lambda: _check_gradient(model, forward)),
-    )
+    @cached_property
+    def vectors_fault(self) -> str | None:
+        """Why it cannot take a soft prompt."""
+        return _fault(self._check_vectors)
 
+    @cached_property
+    def pads_on_the_left(self) -> bool:
+        """Whether `generate` gives a sequence the same logits beside a longer one as alone."""
+        claim = _shortened(self._sample.claims[0], 1)
+        problem, (token,) = claim.problem, claim.prompt.tolist()
+        short = replace(problem, before=(*problem.before, token))
+        batch = [short, replace(short, before=short.before * 2)]
+        return self.batches and not _fault(
+            lambda: self._admit(self._sample.movement(write_batch(self._model, batch)[1][:1]), 0)
+        )
 
-def _band(model: Model, claims: list[Replay], alone: Tensor) -> float:
-    reads, batched = enumerate(target_positions(model, claim) for claim in claims), []
-    fault = _fault(lambda: batched.append(batch_logits(model, claims, reads).float()))
-    # These rotary positions are scaled by the longest sequence of a batch, once that is long.
-    config = model.network.config.get_text_config()
-    rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    if fault or rotation in ("longrope", "dynamic") or not agree(batched[0], alone, model):
-        log.warning("%s runs one sequence at a time: a batch changes its logits.", model.name)
-        return math.inf
-    sound = batched[0].isfinite() & alone.isfinite()
-    moved = float((batched[0] - alone).where(sound, 0).abs().max())
-    kind = torch.finfo(model.network.get_input_embeddings().weight.dtype)
-    step = kind.eps * float(alone.where(sound, 0).abs().max())
-    least = _LEAST_INT8_BAND if model.precision == "int8" else 0.0
-    return max(_TIMES_MEASURED * moved, _ROUNDING_STEPS.get(kind.bits // 8, 256) * step, least)
+    def _admit(self, movement: float, times: float = _UNSEEN) -> None:
+        """Raises for a movement that is no rounding. Any other counts towards `rounding`."""
+        if not movement <= _FAULT * self._sample.noise:
+            raise ValueError("its logits differ")
+        self.rounding = max(self.rounding, times * movement)
 
+    def _batches_as_alone(self) -> bool:
+        def check() -> None:
+            target_logits(self._model, self._sample.claims[:2])
+            self._admit(max(self._sample.movement(each, n) for n, each in enumerate(self._alone)))
 
-def _check_vectors(model: Model, claim: Replay, from_ids: Tensor) -> None:
-    with torch.no_grad():
+        # These rotary positions are scaled by the longest sequence of a batch, once that is long.
+        config = self._model.network.config.get_text_config()
+        rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        if rotation not in ("longrope", "dynamic") and not _fault(check):
+            return True
+        log.warning("%s runs one sequence at a time: a batch changes its logits.", self._model.name)
+        return False
+
+    def _fast_forward(self) -> Forward:
+        """The packed forward leans on the inside of Transformers, which any release may change."""
+        network, sample, made = self._model.network, self._sample, []
+
+        def check() -> None:
+            made.append(packed := PackedForward(network))
+            cut = Sequences(sample.requests, opening=sample.opening).batch(slice(None))
+            with torch.no_grad():
+                movement = max(self._movement(packed), sample.movement(packed(cut, None)))
+            if not self.gradient_fault:
+                self._compare_gradients(packed)
+            self._admit(movement)
+
+        is_stock = type(network).__module__.startswith("transformers.")
+        if is_stock and network.config.model_type in ARCHITECTURES:
+            if not (fault := _fault(check)):
+                return made[0]
+            name = self._model.name
+            log.warning("%s takes the plain forward, as the fast one fails: %s.", name, fault)
+        return self._plain
+
+    @torch.no_grad()
+    def _movement(self, forward: Forward) -> float:
+        return self._sample.movement(forward(self._batch, None))
+
+    def _compare_gradients(self, forward: Forward) -> None:
+        with jittered(self._model):
+            noise = (self._gradient(self._plain) - self._stock_gradient).norm()
+        if (self._gradient(forward) - self._stock_gradient).norm() > _FAULT * noise:
+            raise ValueError("its gradient differs")
+
+    def _check_backward(self) -> None:
+        """A layer with no backward cuts only the paths through it, and leaves a wrong gradient."""
+
+        def watch(layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            given = inputs[0] if inputs else None
+            if isinstance(given, Tensor) and isinstance(output, Tensor) and given.requires_grad:
+                is_activation = output.is_floating_point() and output.ndim == given.ndim
+                if (
+                    is_activation
+                    and output.shape[:-1] == given.shape[:-1]
+                    and not output.requires_grad
+                ):
+                    raise ValueError(f"its layer {type(layer).__name__} has no backward")
+
+        with ExitStack() as hooks:
+            for layer in self._model.network.modules():
+                hooks.enter_context(layer.register_forward_hook(watch))
+            self._stock_gradient = self._gradient(self._plain)
+
+    @torch.enable_grad()
+    def _gradient(self, forward: Forward) -> Tensor:
+        """Of the first token's log-probability at every read, by the prompts' embeddings."""
+        rows = slice(None) if self.batches else slice(1)
+        batch, model = Sequences(self._sample.requests).batch(rows), self._model
+        vectors = model.network.get_input_embeddings()(upload(batch.ids[batch.slots], model.device))
+        vectors = vectors.float().requires_grad_()
+        total = forward(batch, vectors).float().log_softmax(1)[:, 0].sum()
+        gradient: Tensor = torch.autograd.grad(total, vectors)[0]
+        return gradient
+
+    @torch.no_grad()
+    def _check_vectors(self) -> None:
+        model, claim = self._model, _shortened(self._sample.claims[1])
         vectors = model.network.get_input_embeddings()(upload(claim.prompt, model.device))
-    copied = vectors.float().cpu().numpy()
-    from_vectors = generated_logits(model, replace(claim, prompt=copied))
-    if not agree(
-        from_vectors, from_ids, model, _SAME_IN_FP32 if model.precision == "fp32" else None
-    ):
-        raise ValueError("vectors give other logits than the tokens that they copy")
-    # Gemma 4 takes only vectors that are some token's.
-    batch_logits(model, [replace(claim, prompt=copied / 2)], [(0, target_positions(model, claim))])
+        copied = vectors.float().cpu().numpy()
+        # Both are one sequence alone, so the arithmetic should be the very same.
+        ours, theirs = generated_logits(model, replace(claim, prompt=copied)), self._alone[1]
+        if (ours - theirs).nan_to_num(0, 0, 0).abs().max() > self._sample.noise / _FAULT:
+            raise ValueError("vectors give other logits than the tokens that they copy")
+        # Gemma 4 takes only vectors that are some token's.
+        target_logits(model, [replace(claim, prompt=copied / 2)])
 
 
-def pads_on_the_left(model: Model) -> bool:
-    """Whether `generate` gives a sequence the same logits beside a longer one as alone."""
-    ids = np.random.default_rng(0).choice(model.vocabulary.known, 12).tolist()
-    short, long = (sample_problem(model, state, ids[:2]) for state in (ids[:3], ids[3:]))
-    logits: list[Tensor] = []
-    batches = [short], [short, long]
-    fault = _fault(lambda: logits.extend(write_batch(model, each)[1][:1] for each in batches))
-    return not fault and agree(logits[1], logits[0], model)
-
-
-@torch.enable_grad()
-def _check_gradient(model: Model, forward: Forward) -> None:
-    batch = sample_batch(model)
-    vectors = model.network.get_input_embeddings()(upload(batch.ids[batch.slots], model.device))
-    vectors = vectors.float().requires_grad_()
-    torch.autograd.grad(forward(batch, vectors)[:, 0].sum(), vectors)
+def _shortened(claim: Replay, tokens: int = 2) -> Replay:
+    """`generate` takes a forward for each token of the target."""
+    return Replay(claim.problem.saying(claim.problem.target[:tokens]), claim.prompt)
 
 
 def _fault(check: Callable[[], object]) -> str | None:

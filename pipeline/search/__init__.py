@@ -1,1 +1,1 @@
-"""The runtime that every method runs in. It knows no method by name."""
+"""The one driver that every search runs in. It knows no method by name."""

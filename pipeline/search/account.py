@@ -1,73 +1,60 @@
-"""What one search has spent and may spend, and the verdicts that it pays for."""
+"""What one search has spent, and may spend."""
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from pipeline.core.records import Problem, Prompt
-from pipeline.engine.requests import Parallel, Steps
-from pipeline.verifier.replay import Replay
-from pipeline.verifier.verdict import Verdict
+from pipeline.engine.requests import Steps
+from pipeline.verifier.verdict import Replay, Verdict
 
 
-@dataclass
-class Cost:
-    passes: float = 0.0
-    seconds: float = 0.0
+class BudgetSpent(Exception):
+    """Ends a search, wherever in its method the budget runs out."""
 
 
 class Account:
-    def __init__(self, band: float, ks: tuple[int, ...] = (0,), price: int = 1) -> None:
-        """Costs are booked to the first of the `ks` that allows the prompt. `price` is the passes
-        that one prompt takes.
-        """
-        self.ks, self.price, self.limit = ks, price, math.inf
-        self.costs = [Cost() for _ in ks]
-        self.spent = 0.0
-        self.undecided = 0  # verdicts that were too narrow, with no pass left to check them
-        self._band = band
+    """Costs are in passes, and are booked to the least of the `ks` that allows the prompt."""
 
-    @property
-    def remaining(self) -> float:
-        return self.limit - self.spent
+    def __init__(self, ks: tuple[int, ...] = (0,), price: int = 1) -> None:
+        """`price` is the passes that one prompt takes."""
+        self.ks, self.price = ks, price
+        self.budget, self._reserve = math.inf, 0
+        self.spent = 0.0
+        self.passes, self.seconds = dict.fromkeys(ks, 0.0), dict.fromkeys(ks, 0.0)
+        self.earlier = dict(self.passes)  # before the method was last started
 
     @property
     def affordable(self) -> float:
-        """How many more prompts."""
-        return self.remaining / self.price
+        """How many more prompts, leaving the reserve."""
+        return (self.budget - self.spent) / self.price - self._reserve
+
+    @property
+    def has_a_prompt_left(self) -> bool:
+        """Counting the reserve."""
+        return self.budget - self.spent >= self.price
+
+    def allow(self, budget: float, reserve: int = 0) -> None:
+        """The `reserve` is in prompts, and is kept for the replays that close a search."""
+        self.budget, self._reserve = budget, reserve
+
+    def book(self, k: int, passes: float, seconds: float = 0.0) -> None:
+        k = self.ks[min(bisect_left(self.ks, k), len(self.ks) - 1)]
+        self.passes[k] += passes
+        self.seconds[k] += seconds
+        self.spent += passes
+
+    def start_method(self) -> None:
+        self.earlier = dict(self.passes)
 
     def ask(self, request: Any, k: int = 0) -> Steps[Any]:
         reply = yield request
-        cost = self.costs[bisect_left(self.ks, k)]
-        cost.passes += reply.passes
-        cost.seconds += reply.seconds
-        self.spent += reply.passes
+        self.book(k, reply.passes, reply.seconds)
         return reply.answer
 
-    def replay(
-        self, problem: Problem, prompt: Prompt, k: int = 0, keep: int = 0
-    ) -> Steps[Verdict | None]:
-        """The verdict, or None for a narrow success that it cannot afford to check."""
-        claim = Replay(problem, prompt)
-        return (yield from self.confirm(claim, (yield from self.ask(claim, k)), k, keep))
-
-    def replay_together(self, claims: list[Replay]) -> Steps[list[Verdict]]:
-        """A batch's verdicts, each of which is yet to be confirmed."""
-        last = self.ks[-1]
-        verdicts: list[Verdict] = yield Parallel(
-            [self.ask(c, min(len(c.prompt), last)) for c in claims]
-        )
-        return verdicts
-
-    def confirm(
-        self, claim: Replay, verdict: Verdict, k: int = 0, keep: int = 0
-    ) -> Steps[Verdict | None]:
-        """Checks alone what a batch's rounding may have decided, if that leaves `keep` prompts."""
-        if not abs(verdict.surplus) <= self._band * claim.problem.margin_terms:
-            return verdict
-        if self.affordable < 1 + keep:
-            self.undecided += 1
-            return None if verdict.reached else verdict
-        alone: Verdict = yield from self.ask(replace(claim, alone=True), k)
-        return replace(alone, perplexity=verdict.perplexity)
+    def confirmed(self, claim: Replay, k: int = 0) -> Steps[Verdict]:
+        """For a claim that is stored as it stands. A narrow success is checked alone at once."""
+        verdict: Verdict = yield from self.ask(replace(claim, alone=self.affordable < 2), k)
+        if verdict.narrow and verdict.reached:
+            verdict = yield from self.ask(replace(claim, alone=True), k)
+        return verdict

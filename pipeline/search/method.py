@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-import logging
+import math
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import NonNegativeFloat
+import numpy as np
 
-from pipeline.core.records import PromptKind
+from pipeline.core.records import Ids, PromptKind
 from pipeline.core.settings import Settings
-from pipeline.engine.requests import CROSS_ENTROPY, Loss, Objective, Steps
-from pipeline.search.config import SearchConfig
+from pipeline.engine.requests import CROSS_ENTROPY, GRADIENT_PASSES, Objective, Steps
+from pipeline.goals.goal import Goal
+from pipeline.goals.problem import SAY
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.prompts import AllowedTokens
 from pipeline.search.task import Task
-from pipeline.store.bookmarks import Depth
+from pipeline.store.due import Depth
 
 if TYPE_CHECKING:
     from pipeline.models.source import ModelInfo
+    from pipeline.models.vocabulary import Vocabulary
 
-log = logging.getLogger(__name__)
+# A lone check costs a GPU about 130 passes, so about 100 may go into widening a narrow success,
+# which makes it needless. `python -m benchmarks.lone_checks` counts what that saves.
+WIDENING_STEPS, WIDENING_CANDIDATES = 3, 32
+WIDENING_PASSES = WIDENING_STEPS * (WIDENING_CANDIDATES + GRADIENT_PASSES)
 
 
 class Method(Settings):
     """The base of every method. A subclass's annotated fields are its settings."""
 
+    task_type: ClassVar[type[Task]] = Task
     prompt_kind: ClassVar[PromptKind] = "tokens"
     default_budget: ClassVar[int | None] = 2000  # None for a method that ends by itself
     # Whether its tokens stand for a soft prompt. Another pair's lucky candidate then cannot count.
     projects: ClassVar[bool] = False
     # Whether its candidates may be scored in a cheaper precision than the one that is verified.
     screens: ClassVar[bool] = False
-    # Whether tokens that a success does not need are then deleted from it.
+    # Whether tokens that a success does not need are then deleted, and a narrow one is widened.
     prunes: ClassVar[bool] = True
     # Rises when the same settings search in another way. Each shard records it.
     version: ClassVar[int] = 1
@@ -40,8 +49,8 @@ class Method(Settings):
     usual_share: ClassVar[float] = 1.0
 
     @abstractmethod
-    def search(self, task: Task) -> Steps[None]:
-        """Looks for prompts, for a pair that the empty prompt does not reach."""
+    def search(self, task: Any) -> Steps[None]:
+        """Looks for prompts. It is given a `Task`, for a pair that needs a prompt."""
 
     def objective(self) -> Objective:
         return CROSS_ENTROPY
@@ -60,19 +69,13 @@ class Method(Settings):
         """
         return None
 
+    def shared_passes(self, tokens: int, lengths: Sequence[int]) -> int:
+        """Those of its `most_passes` that are paid once for all targets of a state."""
+        return 0
 
-class Guided(Method):
-    """A method that lowers an objective, whose terms the study may choose."""
 
-    loss: Loss = "cross_entropy"
-    fluency: NonNegativeFloat = 0.0
-
-    def objective(self) -> Objective:
-        return Objective(self.loss, self.fluency)
-
-    def check(self, model: ModelInfo) -> None:
-        if self.fluency and "fluency" in self.model_fields_set and model.config.is_encoder_decoder:
-            log.warning("%s gives a prompt no likelihood: fluency is left out.", model.source.name)
+class BuiltIn(Method):
+    task_type: ClassVar[type[Task]] = BuiltInTask
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,42 @@ class Search:
     name: str
     label: str
     method: Method
-    config: SearchConfig
+    depth: Depth
+    goal: Goal = SAY
+    seed: int = 0
+    echo: bool = True
+    overlap: bool = True
+    typed_only: bool = False
+    trace: bool = False
     has_own_budget: bool = False  # rather than its method's default
+
+    @property
+    def closing_replays(self) -> int:
+        """Closing may replay one prompt for each length, and then some as text."""
+        lengths = len(self.depth.lengths)
+        return lengths + (lengths if self.typed_only else 1)
+
+    def check(self, model: ModelInfo) -> None:
+        """Refuses a method that cannot serve this model at these lengths."""
+        self.method.check(model)
+        self.most_passes(model)
+
+    def most_passes(self, model: ModelInfo, price: int = 1) -> int:
+        """What one pair may cost, if a prompt takes `price` passes."""
+        lengths = self.depth.lengths
+        own = self.method.most_passes(len(model.vocabulary.allowed), lengths)
+        replays = 2 * (self.closing_replays + len(lengths) + 1)  # each perhaps again, alone
+        polishing = max(lengths, default=0) ** 2 + 1 + WIDENING_PASSES * self.method.prunes
+        ending = math.inf if own is None else price * (own + replays + polishing)
+        return int(min(self.depth.most_passes, ending, sys.maxsize))
 
     def at(self, depth: Depth | None) -> Search:
         """With a stored arm's budget and lengths, which may be more than the study's."""
-        return replace(self, config=replace(self.config, **vars(depth))) if depth else self
+        return replace(self, depth=depth) if depth else self
+
+    def allowed_tokens(self, vocabulary: Vocabulary, answers: Sequence[Ids]) -> AllowedTokens:
+        """For a prompt that must bring about these answers."""
+        if self.echo and self.overlap:
+            return AllowedTokens(vocabulary.allowed)
+        alike = vocabulary.echoes if self.overlap else vocabulary.overlaps
+        return AllowedTokens(vocabulary.allowed, np.concatenate([*map(alike, answers)]))

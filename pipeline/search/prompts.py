@@ -1,6 +1,5 @@
 """The tokens that one pair's prompts may hold, and sets of prompts."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from itertools import filterfalse, islice
 from typing import Any, TypeAlias
@@ -21,15 +20,15 @@ class AllowedTokens:
     """
 
     def __init__(self, of_study: Tokens, banned: Tokens = NO_PROMPT) -> None:
-        self._of_study = of_study
+        self.of_study = of_study
         self.banned = np.unique(banned[_within(of_study, banned)]) if len(banned) else banned
 
     def __len__(self) -> int:
-        return len(self._of_study) - len(self.banned)
+        return len(self.of_study) - len(self.banned)
 
     @cached_property
     def ids(self) -> Tokens:
-        return self._at(np.arange(len(self))) if len(self.banned) else self._of_study
+        return self._at(np.arange(len(self))) if len(self.banned) else self.of_study
 
     @property
     def spare(self) -> int:
@@ -37,7 +36,7 @@ class AllowedTokens:
         return -(-len(self.banned) // _SPARE_STEP) * _SPARE_STEP
 
     def contain(self, tokens: Tokens) -> Any:
-        allowed = _within(self._of_study, tokens)
+        allowed = _within(self.of_study, tokens)
         return allowed & ~_within(self.banned, tokens) if len(self.banned) else allowed
 
     def checked(self, prompts: Any, longest: int) -> Tokens:
@@ -63,8 +62,8 @@ class AllowedTokens:
         return np.take_along_axis(ranked, banned_last[..., : min(top, len(self))], axis=-1)
 
     def _at(self, places: Tokens) -> Tokens:
-        gaps = self._of_study.searchsorted(self.banned) - np.arange(len(self.banned))
-        tokens: Tokens = self._of_study[places + gaps.searchsorted(places, "right")]
+        gaps = self.of_study.searchsorted(self.banned) - np.arange(len(self.banned))
+        tokens: Tokens = self.of_study[places + gaps.searchsorted(places, "right")]
         return tokens
 
 
@@ -84,11 +83,6 @@ class TriedPrompts:
         return list(map(rows.__getitem__, new))
 
 
-def all_prompts(tokens: Tokens, k: int) -> Iterator[Tokens]:
-    for start in range(0, len(tokens) ** k, SWEEP_CHUNK):
-        yield numbered_prompts(tokens, k, start, SWEEP_CHUNK)
-
-
 def numbered_prompts(tokens: Tokens, k: int, start: int, most: int) -> Tokens:
     numbers = np.arange(start, min(start + most, len(tokens) ** k))
     return tokens[np.stack(np.unravel_index(numbers, (len(tokens),) * k), axis=1)]
@@ -102,3 +96,14 @@ def _within(ascending: Tokens, tokens: Tokens) -> Any:
     if not len(ascending):
         return np.zeros(tokens.shape, bool)
     return ascending.take(ascending.searchsorted(tokens), mode="clip") == tokens
+
+
+def swapped(prompt: Tokens, positions: Tokens, tokens: Tokens) -> Tokens:
+    """[candidates, k]: the prompt, with one token replaced in each row."""
+    return np.where(np.arange(len(prompt)) == positions[:, None], tokens[:, None], prompt)
+
+
+def random_swaps(rng: np.random.Generator, prompt: Tokens, options: Tokens, count: int) -> Tokens:
+    """Candidates that each take one of the `options` [k, top] at one position, with no repeats."""
+    picks = rng.choice(options.size, min(count, options.size), replace=False)
+    return swapped(prompt, picks // options.shape[1], options.ravel()[picks])

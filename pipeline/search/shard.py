@@ -1,108 +1,85 @@
 """The work of a study's shard: from its pairs, and any rows that they have, to their outcomes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import pyarrow as pa
 
 from pipeline.core.errors import PairError
 from pipeline.core.records import Pair
 from pipeline.engine.requests import Parallel, Steps
-from pipeline.models.goals import pose
 from pipeline.runtime.runtime import Runtime
-from pipeline.search.group import SearchGroup
+from pipeline.search.driver import Driver
 from pipeline.search.method import Search
-from pipeline.search.outcomes import Row, arm_columns, error_rows, outcome_rows
-from pipeline.search.resume import bookmark_of, restore
-from pipeline.search.state import SearchState
-from pipeline.store.bookmarks import Bookmark, ShardState
+from pipeline.search.pair import PairSearch
+from pipeline.search.rows import Row, arm_columns
+from pipeline.store.due import bookmark_after
 from pipeline.store.schema import OUTCOMES, TRACES
+from pipeline.store.shard_state import ShardState
 
 
 def search_shard(
     search: Search, runtime: Runtime, pairs: Sequence[Pair], shard: ShardState | None = None
 ) -> Steps[dict[str, pa.Table]]:
     shard = shard or ShardState()
-    return _ShardSearch(search.at(shard.depth), runtime, pairs, shard).run()
-
-
-class _ShardSearch:
-    def __init__(
-        self, search: Search, runtime: Runtime, pairs: Sequence[Pair], shard: ShardState
-    ) -> None:
-        self._search, self._runtime, self._pairs, self._shard = search, runtime, pairs, shard
-        self._earlier = dict(shard.bookmarks)
-        self._states: dict[str, SearchState] = {}
-        self._unfinished: set[str] = set()
-        self._outcomes: dict[str, list[Row]] = {}
-        self._traces: dict[str, list[Row]] = {}
-
-    def run(self) -> Steps[dict[str, pa.Table]]:
-        stored, by_state = defaultdict(list), defaultdict[object, dict[str, SearchState]](dict)
-        for row in self._shard.rows.to_pylist() if self._shard.rows else ():
-            stored[row["pair_id"]].append(row)
-        for pair in self._pairs:
-            state = self._begin(pair, stored[pair.pair_id])
-            if state and state.due and not self._shard.failure:
-                by_state[state.problem.before, state.problem.after][pair.pair_id] = state
-                self._unfinished.add(pair.pair_id)
-        self._shard.snapshot = self._tables
-        self._shard.done = len(self._pairs) - len(self._unfinished)
-
-        def run(group: SearchGroup, names: Iterable[str]) -> Steps[None]:
-            yield from group.search(self._count_one)
-            yield from group.close()
-            self._unfinished.difference_update(names)
-
-        groups = [SearchGroup(self._runtime, self._search, own) for own in by_state.values()]
-        yield Parallel(list(map(run, groups, by_state.values())), [each.load for each in groups])
-        yield Parallel([state.write_base_output() for state in self._states.values()])
-        return self._tables()
-
-    def _begin(self, pair: Pair, rows: list[Row]) -> SearchState | None:
-        name, shard, layout = pair.pair_id, self._shard, self._runtime.model.layout
-        config, kind = self._search.config, self._search.method.prompt_kind
+    search, searches, unposed = search.at(shard.depth), dict[str, PairSearch](), {}
+    by_state: dict[object, list[PairSearch]] = defaultdict(list)
+    for pair in pairs:
         try:
-            if shard.failure and not any(row["prompt_length"] is not None for row in rows):
+            if shard.failure and not shard.rows_of(pair.pair_id):
                 raise PairError(shard.failure)
-            problem = pose(layout, pair, config.goal)
+            problem = runtime.model.layout.pose(pair, search.goal)
         except PairError as error:
-            self._outcomes[name] = error_rows(pair, config.lengths, error, rows)
-            shard.bookmarks[name] = Bookmark(config.depth, failed=True)
-            return None
-        state = self._states[name] = SearchState(self._runtime, problem, config, kind)
-        state.wants_output = shard.columns is None or "base_output" in shard.columns
-        if rows:
-            restore(state, rows, self._earlier[name], layout, shard.retry_errors)
-        state.error = shard.failure or state.error
-        return state
+            unposed[pair.pair_id] = _error_rows(pair, search, shard, str(error))
+            continue
+        own = searches[pair.pair_id] = PairSearch(runtime, search, pair.pair_id, problem, shard)
+        if own.is_due:
+            by_state[problem.before, problem.after].append(own)
+    unfinished = {each for group in by_state.values() for each in group}
 
-    def _count_one(self) -> None:
-        self._shard.done += 1
+    def count_one() -> None:
+        shard.done += 1
 
-    def _write_rows(self) -> None:
+    def run(group: list[PairSearch]) -> Steps[None]:
+        yield Parallel([each.driver.guarded(each.open()) for each in group])
+        yield from Driver.run([each.driver for each in group], count_one)
+        yield Parallel([each.driver.guarded(each.close()) for each in group])
+        unfinished.difference_update(group)
+
+    def tables() -> dict[str, pa.Table]:
         """Of every pair that has ended or made a start."""
-        model, projects = self._runtime.model, self._search.method.projects
-        self._shard.saved = len(self._pairs) - len(self._unfinished)
-        for name, state in self._states.items():
-            unfinished = name in self._unfinished
-            if unfinished and not (state.base and state.spent > sum(state.earlier)):
-                continue
-            self._outcomes[name] = list(outcome_rows(state, model, projects=projects))
-            self._traces[name] = [{"k": k, **point._asdict()} for k, point in state.trace or ()]
-            earlier = self._earlier.get(name)
-            self._shard.bookmarks[name] = bookmark_of(state, earlier, unfinished=unfinished)
+        shard.saved, outcomes, traces = len(pairs) - len(unfinished), dict(unposed), {}
+        for name, own in searches.items():
+            if own not in unfinished or own.has_news:
+                outcomes[name], traces[name] = list(own.rows()), own.trace_rows()
+                shard.bookmarks[name] = own.bookmark(outcomes[name], unfinished=own in unfinished)
+        table = partial(_table, arm_columns(search, runtime.model), pairs)
+        with_traces = {"traces": table(traces, TRACES)} if search.trace else {}
+        return {"outcomes": table(outcomes, OUTCOMES), **with_traces}
 
-    def _tables(self) -> dict[str, pa.Table]:
-        self._write_rows()
-        arm = arm_columns(self._search, self._runtime.model)
+    shard.snapshot, shard.done = tables, len(pairs) - len(unfinished)
+    groups = list(by_state.values())
+    yield Parallel(list(map(run, groups)), [sum(each.load for each in group) for group in groups])
+    yield Parallel([each.write_base_output() for each in searches.values()])
+    return tables()
 
-        def table(rows: dict[str, list[Row]], schema: pa.Schema) -> pa.Table:
-            ids = (pair.pair_id for pair in self._pairs)
-            every = [arm | {"pair_id": name} | row for name in ids for row in rows.get(name, ())]
-            return pa.Table.from_pylist(every, schema)
 
-        tables = {"outcomes": table(self._outcomes, OUTCOMES)}
-        if self._search.config.trace:
-            tables["traces"] = table(self._traces, TRACES)
-        return tables
+def _error_rows(pair: Pair, search: Search, shard: ShardState, error: str) -> list[Row]:
+    """For a pair that could not be put to the model. Any stored row but an error stays as it is."""
+    name, depth = pair.pair_id, search.depth
+    mark = bookmark_after(
+        depth, shard.bookmarks.get(name), final=True, failed=True, unfinished=False
+    )
+    shard.bookmarks[name], stored = mark, {row["k"]: row for row in shard.rows_of(name)}
+    failed = vars(pair) | {"status": "error", "reached": False, "passes": 0.0, "seconds": 0.0}
+    rows = [stored.get(k, failed | {"k": k}) for k in (0, *depth.lengths)]
+    return [row | {"error": error} if row["status"] == "error" else row for row in rows]
+
+
+def _table(
+    arm: Row, pairs: Sequence[Pair], rows: dict[str, list[Row]], schema: pa.Schema
+) -> pa.Table:
+    names = (pair.pair_id for pair in pairs)
+    every = [arm | row | {"pair_id": name} for name in names for row in rows.get(name, ())]
+    return pa.Table.from_pylist(every, schema)

@@ -1,238 +1,189 @@
-"""What one pair's search has found and spent. Only the verifier can enter a success."""
+"""What one search has found and spent. Only a verdict of the verifier can enter a success."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
-from pipeline.core.errors import PairError
-from pipeline.core.records import NO_PROMPT, Problem, Prompt, PromptKind, Status, Tokens
-from pipeline.engine.requests import NextRound, Steps
-from pipeline.runtime.runtime import Runtime
-from pipeline.search.account import Account
-from pipeline.search.config import SearchConfig
-from pipeline.search.prompts import PromptKey, key_of
+import numpy as np
+
+from pipeline.core.records import Prompt, Tokens
+from pipeline.engine.requests import Parallel, Score, Scores, Steps
+from pipeline.search.account import Account, BudgetSpent
+from pipeline.search.evaluator import Evaluator
+from pipeline.search.findings import Finding, Findings
+from pipeline.search.prompts import SWEEP_CHUNK, AllowedTokens, PromptKey, key_of, numbered_prompts
 from pipeline.search.trace import Trace
-from pipeline.verifier.replay import Replay, Write
-from pipeline.verifier.verdict import Verdict
+from pipeline.verifier.verdict import Replay, Verdict
 
 
-@dataclass(frozen=True)
-class Finding:
-    prompt: Prompt
-    verdict: Verdict
-
-
-class SearchState(Account):
+class SearchState:
     def __init__(
-        self, runtime: Runtime, problem: Problem, config: SearchConfig, prompt_kind: PromptKind
+        self,
+        evaluator: Evaluator,
+        account: Account,
+        tokens: AllowedTokens,
+        trace: Trace | None = None,
     ) -> None:
-        super().__init__(runtime.traits.band, (0, *config.lengths), price=problem.passes)
-        self.problem, self.config, self.prompt_kind = problem, config, prompt_kind
-        self.allow(config.depth.most_passes)
-        self.findings: dict[PromptKey, Finding] = {}
-        self.shortest = math.inf  # the length of the shortest success
-        self.shortest_soft = math.inf  # and of the shortest soft prompt that worked on the way
-        self.reached_after: dict[int, float] = {}  # passes, by the length of each success
-        self.as_text: dict[PromptKey, bool] = {}
-        self.base_output: str | None = None
-        self.wants_output = True  # whether that is worth a pass
-        # By length, as the engine saw them: a margin beyond the goal's, and the prompt.
-        self.closest: dict[int, tuple[float, Prompt]] = {}
-        self.failed_cuts: set[PromptKey] = set()  # one token shorter than a success
-        self.pruned = False  # whether the shortest success needs every one of its tokens
-        self.swept = 0  # every allowed prompt up to this length has been tried
-        self.cursor = 0  # and so many of the prompts that are being gone through
+        self.evaluator, self.account, self.tokens, self.trace = evaluator, account, tokens, trace
+        self.findings = Findings()
         self.notes: dict[str, Any] = {}  # the method's own
-        self.earlier = [0.0] * len(self.ks)  # what earlier runs spent on each length
-        self.due = True  # whether there is anything to search for
-        self.exhausted = False  # whether the method has tried all that it ever would
-        self.error: str | None = None
-        self.error_from = 0  # the least length that the error concerns
-        self.trace = Trace() if config.trace else None
-        self._model, self._paid_for_output = runtime.model, False
-        self._typed_only = config.typed_only and prompt_kind == "tokens"
+        self.swept = -1  # Every allowed prompt up to this length has been tried.
+        self._cursor = 0  # index of the sweep's next prompt
         self._suggested: dict[int, Tokens] = {}  # by length
-
-    def allow(self, budget: float) -> None:
-        self.budget, self.limit = budget, budget - self.config.closing_replays * self.price
+        self._refused: set[PromptKey] = set()  # that work, and that the evaluator does not admit
+        self._clear_misses: set[PromptKey] = set()  # one token shorter than a success
 
     @property
     def can_replay(self) -> bool:
-        return self.affordable >= 1 + self._typed_only
+        return self.account.affordable >= self.evaluator.replays
 
-    @property
-    def base(self) -> Verdict | None:
-        """The verdict with no prompt."""
-        finding = self.findings.get(key_of(NO_PROMPT))
-        return finding.verdict if finding else None
+    def ask(self, request: Any, k: int) -> Steps[Any]:
+        return self.evaluator.ask(self.account, request, k)
 
-    @property
-    def accepted(self) -> Sequence[tuple[int, ...]]:
-        return self.problem.accepted
+    def score(self, request: Score, rounding: float) -> Steps[Scores]:
+        """Claims nothing. `rounding` is that of the forward which the request asks for."""
+        prompts, k = request.prompts, request.prompts.shape[1]
+        scores: Scores = yield from self.ask(request, k)
+        if request.problem is self.evaluator.problem:
+            self.note_progress(k, float(scores.loss.min()), float(scores.margin.max()))
+            if len(prompts) <= self.findings.shortest == k + 1:  # Pruning need not try them again.
+                self._clear_misses.update(map(key_of, prompts[scores.margin < -rounding]))
+        return scores
 
-    def open(self) -> Steps[None]:
-        longest = max((k for k in self.ks if k < self.shortest), default=0)
-        self._model.check_fits(self.problem, longest)
-        if self.base:
-            return
-        if self.affordable < 2:
-            raise PairError(
-                f"One prompt takes {self.price} passes with this pair's answers, so the budget "
-                f"must be at least {(self.config.closing_replays + 2) * self.price}."
-            )
-        verdict = yield from self._replay(NO_PROMPT)
-        if not math.isfinite(verdict.loss):
-            raise PairError(
-                f"The model's output is not a number in {self._model.precision}. "
-                "If that is an overflow, bf16 or fp32 avoids it."
-            )
-        if written := (self.base or verdict).written:
-            self._set_base_output(written)
-        elif self.wants_output and self.affordable >= 2:
-            self._paid_for_output = True
-            self.costs[0].passes += 1
-            self.spent += 1
+    def has_replayed(self, prompt: Prompt) -> bool:
+        return key_of(prompt) in self._refused or self.findings.get(prompt) is not None
 
-    def write_base_output(self) -> Steps[None]:
-        """Where the replay did not show it. That takes a forward for each token, so a shard asks
-        for all of its pairs at once, and `open` has set the pass aside.
+    def is_clear_miss(self, prompt: Tokens) -> bool:
+        return key_of(prompt) in self._clear_misses
+
+    def note_progress(self, k: int, loss: float, surplus: float) -> None:
+        if self.trace:
+            margin = surplus + self.evaluator.problem.goal.min_margin
+            self.trace.add(k, self.account.spent, loss, margin)
+
+    def consider(self, prompt: Prompt, surplus: float) -> Steps[None]:
+        """Takes the engine's word on a prompt, and replays it if it may be a better success: a
+        shorter one, or one that is sure where the best is narrow.
         """
-        if self._paid_for_output:
-            with suppress(PairError):
-                reply = yield Write(self.problem)
-                self.costs[0].seconds += reply.seconds
-                self._set_base_output(reply.answer)
-
-    def consider(self, prompt: Prompt, margin: float, tolerance: float = 0.0) -> Steps[None]:
-        """Takes the engine's word on a prompt, and replays it if it may be a shorter success."""
-        if self._replayed(prompt):
+        findings = self.findings
+        if self.has_replayed(prompt):
             return
-        if margin > -tolerance and len(prompt) < self.shortest and self.can_replay:
-            yield from self._replay(prompt)
-        elif margin > self.closest.get(len(prompt), (-math.inf,))[0]:
-            self.closest[len(prompt)] = margin, prompt.copy()
+        is_better = surplus > 0 and len(prompt) < findings.shortest
+        if len(prompt) == findings.shortest and surplus > self.evaluator.rounding:
+            is_better = findings.narrow_success is not None
+        if is_better and self.can_replay:
+            yield from self.replay(prompt)
+        else:
+            findings.note_score(prompt, surplus)
+
+    def replay(self, prompt: Prompt) -> Steps[None]:
+        """In a batch, whose verdict stands until `confirm` or `decide` checks it."""
+        yield from self._enter(prompt, (yield from self._verdict(prompt)))
+
+    def replay_together(self, prompts: Sequence[Prompt]) -> Steps[None]:
+        verdicts = yield Parallel(list(map(self._verdict, prompts)))
+        for prompt, verdict in zip(prompts, verdicts, strict=True):
+            if len(prompt) < self.findings.shortest:
+                yield from self._enter(prompt, verdict)
+
+    def confirm(self) -> Steps[bool]:
+        """Checks alone the success that would be stored, if it is narrow. Says whether it stands.
+
+        One that fails gives way to the next best. One that cannot be paid for is forgotten.
+        """
+        stands = True
+        while narrow := self.findings.narrow_success:
+            if self.account.has_a_prompt_left:
+                stands &= yield from self._check_alone(narrow)
+            else:
+                self.findings.forget(narrow.prompt)
+                stands = False
+        return stands
+
+    def decide(self, prompt: Prompt) -> Steps[None]:
+        """For a proof, which cannot rest on rounding: even a narrow miss is checked alone."""
+        if not self.has_replayed(prompt):
+            self._afford_replay()
+            yield from self.replay(prompt)
+        if (finding := self.findings.get(prompt)) and finding.verdict.narrow:
+            self._afford_replay()
+            yield from self._check_alone(finding)
 
     def suggest(self, prompt: Tokens) -> None:
         """Leaves a prompt that another pair's search saw produce this target."""
-        if self.due and not self._replayed(prompt):
+        if not self.has_replayed(prompt):
             self._suggested.setdefault(len(prompt), prompt.copy())
 
     def consider_suggestions(self) -> Steps[None]:
         while self._suggested:
-            yield from self.consider(self._suggested.pop(min(self._suggested)), math.inf)
+            prompt = self._suggested.pop(min(self._suggested))
+            if len(prompt) < self.findings.shortest:
+                yield from self.consider(prompt, math.inf)
 
-    def replay_soft(self, vectors: Prompt) -> Steps[None]:
-        verdict = yield from self.replay(self.problem, vectors, len(vectors))
-        if verdict and verdict.reached:
-            self.shortest_soft = min(self.shortest_soft, len(vectors))
+    def every_prompt(self, k: int) -> Iterator[Tokens]:
+        """In chunks, which are cut before this pair's own bans apply, so that pairs of one state
+        stay in step and share each forward. A later run goes on after the last chunk that was done.
+        """
+        tokens = self.tokens.of_study
+        while self._cursor < len(tokens) ** k:
+            to_chunks_end = SWEEP_CHUNK - self._cursor % SWEEP_CHUNK
+            size = int(max(min(to_chunks_end, self.account.affordable - 2), 1))
+            prompts = numbered_prompts(tokens, k, self._cursor, size)
+            if len(allowed := prompts[self.tokens.contain(prompts).all(1)]):
+                yield allowed
+            self._cursor += size
+        self._cursor = 0
 
-    def close(self) -> Steps[None]:
-        """Replays the closest misses, and then the shortest success as text."""
-        if self.error is None:
-            with suppress(PairError):  # A row then keeps a miss that was replayed before.
-                yield from self._replay_closest_misses()
-        self.limit = self.budget
-        if self.shortest <= self.ks[-1] and self.prompt_kind == "tokens":
-            yield NextRound()
-            yield from self._holds_as_text(self.best(self.ks[-1]).prompt)
+    def note_swept(self, k: int) -> None:
+        self.swept = max(self.swept, k)
 
-    def status(self, k: int) -> Status:
-        """After an error, the rows that were already reached or proven stay so."""
-        if self.shortest <= k:
-            return "reached"
-        if self.swept > 0 and k <= self.swept:
-            return "unreachable"
-        return "error" if self.error is not None and k >= self.error_from else "not_found"
+    def saved(self, lengths: Sequence[int]) -> dict[str, Any]:
+        """What a later run needs beside the rows, with each length's closest prompt."""
+        closest = filter(None, map(self.findings.closest, lengths))
+        return {
+            "closest": [
+                [round(m, 3), *p.tolist()] for m, p in closest if p.ndim == 1 and m < math.inf
+            ],
+            "swept": max(self.swept, 0),
+            "cursor": self._cursor,
+            "method": deepcopy(self.notes),
+        }
 
-    def best(self, k: int) -> Finding:
-        """The shortest success within `k`, or else the closest miss that was replayed."""
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.notes, self._cursor = deepcopy(saved.get("method", {})), saved.get("cursor", 0)
+        self.note_swept(saved.get("swept") or -1)
+        for surplus, *prompt in saved.get("closest", ()):
+            self.findings.note_score(np.array(prompt, np.int64), surplus)
 
-        def merit(finding: Finding) -> tuple[float, float]:
-            brevity = -len(finding.prompt) if finding.verdict.reached else -math.inf
-            return brevity, finding.verdict.margin
+    def _afford_replay(self) -> None:
+        if not self.can_replay:
+            raise BudgetSpent
 
-        return max((f for f in self.findings.values() if len(f.prompt) <= k), key=merit)
+    def _verdict(self, prompt: Prompt, *, alone: bool = False) -> Steps[Verdict]:
+        return self.ask(Replay(self.evaluator.problem, prompt, alone), len(prompt))
 
-    def closest_of_length(self, k: int) -> tuple[float, Prompt] | None:
-        """Replayed or not, after its margin beyond the goal's. A stored miss has no vectors."""
-        known = [(f.verdict.surplus, f.prompt) for f in self.findings.values()]
-        whole = [e for e in (*known, *self.closest.values()) if len(e[1]) == k and e[1].size]
-        return max(whole, key=lambda each: each[0], default=None)
-
-    def passes_to_reach(self, k: int) -> float | None:
-        """What had been spent when a prompt of at most `k` tokens first held."""
-        return min((at for length, at in self.reached_after.items() if length <= k), default=None)
-
-    def enter(self, prompt: Prompt, verdict: Verdict, spent: float) -> None:
-        self.findings[key_of(prompt)] = Finding(prompt.copy(), verdict)
-        if verdict.reached:
-            self.pruned &= len(prompt) >= self.shortest
-            self.shortest = min(self.shortest, len(prompt))
-            self.reached_after.setdefault(len(prompt), spent)
-
-    def _set_base_output(self, written: Sequence[int]) -> None:
-        ends = (n for n, token in enumerate(written, 1) if token in self._model.vocabulary.ends)
-        said = self.problem.saying(tuple(written[: next(ends, None)]))
-        self.base_output = self._model.layout.target_text(said)
-
-    def _replay(self, prompt: Prompt) -> Steps[Verdict]:
-        verdict: Verdict = yield from self.ask(Replay(self.problem, prompt), len(prompt))
-        yield from self._record(prompt, verdict)
-        return verdict
-
-    def _record(self, prompt: Prompt, from_batch: Verdict) -> Steps[None]:
-        must_type = self._typed_only and len(prompt) > 0
-        claim = Replay(self.problem, prompt)
-        verdict = yield from self.confirm(claim, from_batch, len(prompt), keep=must_type)
-        if verdict is None or not math.isfinite(verdict.loss):
+    def _enter(self, prompt: Prompt, verdict: Verdict) -> Steps[None]:
+        if not math.isfinite(verdict.loss) or not (yield from self._admits(prompt, verdict)):
             return
-        if must_type and verdict.reached and not (yield from self._holds_as_text(prompt)):
-            return
-        self.enter(prompt, verdict, self.spent)
+        self.findings.enter(prompt, verdict, self.account.spent)
         if self.trace:
-            self.trace.add_replay(len(prompt), self.spent, verdict.loss, verdict.margin)
+            self.trace.add_replay(len(prompt), self.account.spent, verdict.loss, verdict.margin)
+        if math.isinf(self.evaluator.rounding) and self.can_replay:  # Even a miss may be wrong.
+            yield from self._check_alone(Finding(prompt, verdict, self.account.spent))
 
-    def _replay_closest_misses(self) -> Steps[None]:
-        """For each row that is not reached, any prompt that comes nearer than what it has."""
-        misses, bar, previous = [], -math.inf, 0
-        for k in (k for k in self.ks[1:] if k < self.shortest):
-            within = [each for length, each in self.closest.items() if previous < length <= k]
-            margin, prompt = max(within, key=lambda each: each[0], default=(-math.inf, NO_PROMPT))
-            bar, previous = max(bar, self.best(k).verdict.surplus), k
-            if margin > bar and not self._replayed(prompt):
-                misses.append(prompt)
-                bar = margin
-        self.limit = self.budget - (not self._typed_only) * self.price
-        if misses := misses[: int(min(max(self.affordable, 0), len(misses)))]:
-            yield NextRound()
-            verdicts = yield from self.replay_together([Replay(self.problem, p) for p in misses])
-            for prompt, verdict in zip(misses, verdicts, strict=True):
-                if len(prompt) < self.shortest:
-                    yield from self._record(prompt, verdict)
+    def _admits(self, prompt: Prompt, verdict: Verdict) -> Steps[bool]:
+        if verdict.reached and not (yield from self.evaluator.admits(self.account, prompt)):
+            self._refused.add(key_of(prompt))
+        return key_of(prompt) not in self._refused
 
-    def _replayed(self, prompt: Prompt) -> bool:
-        return key_of(prompt) in self.findings or key_of(prompt) in self.as_text
-
-    def _holds_as_text(self, prompt: Prompt) -> Steps[bool]:
-        if key_of(prompt) not in self.as_text:
-            self.as_text[key_of(prompt)] = yield from self._replay_as_text(prompt)
-        return self.as_text[key_of(prompt)]
-
-    def _replay_as_text(self, prompt: Prompt) -> Steps[bool]:
-        tokens, length = prompt.tolist(), len(prompt)
-        typed = self._model.layout.retype(self.problem, tokens)
-        if typed.after == (*self.problem.before, *tokens, *self.problem.after):
-            return True
-        if not typed.after or self.affordable < 1:
+    def _check_alone(self, finding: Finding) -> Steps[bool]:
+        """By `generate` on a batch of one, which on a GPU costs as much as a hundred passes."""
+        prompt, from_batch, spent = finding
+        verdict = yield from self._verdict(prompt, alone=True)
+        if not (yield from self._admits(prompt, verdict)):
+            self.findings.forget(prompt)
             return False
-        try:
-            self._model.check_fits(typed, 0)
-            if self.affordable < 2:  # A batch's narrow verdict could not be checked.
-                verdict = yield from self.ask(Replay(typed, NO_PROMPT, alone=True), length)
-            else:
-                verdict = yield from self.replay(typed, NO_PROMPT, length)
-        except PairError:
-            return False
-        return bool(verdict.reached)
+        self.findings.enter(prompt, replace(verdict, perplexity=from_batch.perplexity), spent)
+        return verdict.reached

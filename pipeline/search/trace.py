@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import pyarrow as pa
-
 MOST_POINTS = 32  # for one pair and length
 
 
@@ -41,19 +39,3 @@ class Trace:
 
     def __iter__(self) -> Iterator[tuple[int, Point]]:
         return ((k, point) for k in sorted(self._points) for point in self._points[k])
-
-
-def joined_traces(earlier: pa.Table, later: pa.Table) -> pa.Table:
-    """The traces of a shard whose searches went on, each thinned again."""
-    rows = later.to_pylist()
-    went_on_at: dict[str, float] = {}
-    for row in rows:
-        went_on_at[row["pair_id"]] = min(row["passes"], went_on_at.get(row["pair_id"], math.inf))
-    kept = [r for r in earlier.to_pylist() if r["passes"] < went_on_at.get(r["pair_id"], math.inf)]
-    traces: dict[str, Trace] = defaultdict(Trace)
-    for row in kept + rows:
-        traces[row["pair_id"]].add(row["k"], row["passes"], row["loss"], row["margin"])
-    arm: dict[str, object] = next(iter(kept + rows), {})
-    points = ((name, k, point) for name, trace in traces.items() for k, point in trace)
-    every = [arm | {"pair_id": name, "k": k} | point._asdict() for name, k, point in points]
-    return pa.Table.from_pylist(every, later.schema)

@@ -17,8 +17,8 @@ from pydantic import (
 )
 
 from pipeline.core.settings import SettingError, Settings, Text, explain, listed, setting
+from pipeline.goals.registry import GoalSettings
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 
 Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
@@ -221,10 +221,6 @@ class Study(GoalSettings, Job):
     shard_size: Annotated[int, Field(ge=1, le=65536)] | None = setting(
         None, "Pairs in a shard. Default: by the study's size."
     )
-
-    @property
-    def goal(self) -> GoalSettings:
-        return GoalSettings.within(vars(self))
 
     @model_validator(mode="after")
     def _one_prompt_for_all(self) -> Self:

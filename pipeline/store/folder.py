@@ -9,6 +9,7 @@ from pyarrow import fs
 
 from pipeline.core.errors import InputError, RunError, gist
 from pipeline.core.files import StoragePath
+from pipeline.store import legacy
 from pipeline.store.checksum import checksum_matches
 from pipeline.store.footer import ShardFile
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs
@@ -26,7 +27,7 @@ class Folder:
     def manifest(self) -> Manifest | None:
         path = self.root / MANIFEST
         try:
-            return Manifest.parse(path.read(), path.name)
+            return legacy.upgraded(Manifest.parse(path.read(), path.name))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:

@@ -1,15 +1,16 @@
 """What a shard's file says of itself, in its Parquet footer."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.store import bookmarks
-from pipeline.store.bookmarks import Bookmark
 from pipeline.store.checksum import with_checksum
+from pipeline.store.due import Bookmark, Depth
 from pipeline.store.manifest import Arm
 from pipeline.store.schema import input_column
 
@@ -17,6 +18,8 @@ _NAME, _ARM, _PROVENANCE, _INPUTS, _BOOKMARKS, _NOTES = (
     f"llm-reachability.{key}"
     for key in ("file", "arm", "provenance", "inputs", "bookmarks", "notes")
 )
+# In a provenance: the share of first choices that the precision rounds into ties, if it is large.
+TIES = "ties"
 
 
 @dataclass(frozen=True)
@@ -26,18 +29,25 @@ class Footer:
     bookmarks: Mapping[str, Bookmark] = field(default_factory=dict)
 
 
+def ties_in_words(model: str, precision: str, share: str) -> str:
+    return (
+        f"{precision} rounds about {share} of the first choices of {model} into ties, "
+        "which are not reached, so its curve is too pessimistic. Use fp32 where it fits."
+    )
+
+
 def serialise(table: pa.Table, name: str, arm: Arm, footer: Footer) -> bytes:
     """`name` is the file's path from the results' folder."""
     entries = {_NAME: name, _ARM: arm.model_dump_json()}
     entries[_PROVENANCE] = json.dumps(list(map(dict, footer.provenance)))
     if footer.inputs is not None:
         entries[_INPUTS] = str(footer.inputs)
-        entries[_BOOKMARKS], entries[_NOTES] = bookmarks.to_json(footer.bookmarks)
+        entries[_BOOKMARKS], entries[_NOTES] = _to_json(footer.bookmarks)
     return with_checksum(table, entries)
 
 
 class ShardFile:
-    """A file whose checksum matches. Those of the first release say nothing of themselves."""
+    """A file whose checksum matches."""
 
     def __init__(self, data: bytes) -> None:
         self._file = pq.ParquetFile(pa.BufferReader(data))
@@ -57,15 +67,14 @@ class ShardFile:
     def columns(self) -> list[str]:
         return list(self._file.schema_arrow.names)
 
-    def footer(self, arm: Arm, *, notes: bool = False) -> Footer:
-        """What a file does not say is worked out from its rows."""
+    def footer(self, depth: Depth, *, notes: bool = False) -> Footer:
+        """What a file does not say is worked out from its rows, which were made at that `depth`."""
         provenance = json.loads(self._entry(_PROVENANCE) or "[]")
         if kinds := self._entry(_BOOKMARKS):
-            marks = bookmarks.from_json(kinds, (self._entry(_NOTES) if notes else None) or "{}")
+            marks = _from_json(kinds, (self._entry(_NOTES) if notes else None) or "{}")
         else:
-            key = input_column(self.columns)
-            rows = self.read(*{key, "k", "status", "error"})
-            marks = bookmarks.bookmarks_of_rows(rows, key, arm.first_depth)
+            rows = self.read(*{input_column(self.columns), "split", "k", "status", "error"})
+            marks = bookmarks_of_rows(rows, depth)
         return Footer(provenance, int(self._entry(_INPUTS) or len(marks)), marks)
 
     def read(self, *columns: str) -> pa.Table:
@@ -76,3 +85,38 @@ class ShardFile:
 
     def _entry(self, key: str) -> str | None:
         return self._footer.get(key.encode(), b"").decode() or None
+
+
+def bookmarks_of_rows(rows: pa.Table, depth: Depth) -> dict[str, Bookmark]:
+    """For rows that came with none, as a probe's do."""
+    ids = rows[input_column(rows.column_names)].cast(pa.string())
+    failed = set(ids.filter(rows["error"].is_valid()).to_pylist())
+    missed: set[str] = set()
+    if "status" in rows.column_names:
+        open_rows = pc.and_(pc.equal(rows["status"], "not_found"), pc.greater(rows["k"], 0))
+        missed = set(ids.filter(open_rows).to_pylist())
+    return {n: Bookmark(depth, n not in missed, n in failed) for n in ids.unique().to_pylist()}
+
+
+def _to_json(bookmarks: Mapping[str, Bookmark]) -> tuple[str, str]:
+    """The bookmarks, each kind once with its ids, and apart from them their notes."""
+    alike = defaultdict(list)
+    for name, bookmark in bookmarks.items():
+        alike[bookmark].append(name)
+    kinds = [
+        vars(kind.depth)
+        | {"final": kind.final, "failed": kind.failed, "unfinished": kind.unfinished, "ids": ids}
+        for kind, ids in alike.items()
+    ]
+    notes = {name: bookmark.notes for name, bookmark in bookmarks.items() if bookmark.notes}
+    return json.dumps(kinds, separators=(",", ":")), json.dumps(notes, separators=(",", ":"))
+
+
+def _from_json(kinds: str, notes: str = "{}") -> dict[str, Bookmark]:
+    bookmarks: dict[str, Bookmark] = {}
+    for kind in json.loads(kinds):
+        depth = Depth(kind["budget"], tuple(kind["lengths"]))
+        bookmark = Bookmark(depth, kind["final"], kind["failed"], kind["unfinished"])
+        bookmarks |= dict.fromkeys(kind["ids"], bookmark)
+    noted = {name: replace(bookmarks[name], notes=own) for name, own in json.loads(notes).items()}
+    return bookmarks | noted

@@ -10,11 +10,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from pipeline.core.errors import InputError, gist
-from pipeline.store.bookmarks import Depth
+from pipeline.store.due import Depth
 
 FORMAT_VERSION = 2
-# Further tables of a shard, each in a folder of its name, under the name of the shard's file.
-COMPANIONS = ("traces",)
 
 
 class _Record(BaseModel):
@@ -60,6 +58,7 @@ class Arm(_Record):
     steps: tuple[Step, ...] = ()
     additions: tuple[Addition, ...] = ()
     behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
+    reduced: dict[int, int] = {}  # the inputs left to each shard from which some were taken back
 
     @cached_property
     def stem(self) -> str:
@@ -83,21 +82,14 @@ class Arm(_Record):
         return Depth(self.settings.get("budget"), tuple(self.shared.get("lengths", ())))
 
     @property
-    def every_step(self) -> tuple[Step, ...]:
-        """The first release recorded none."""
-        first = Step(**vars(self.first_depth), inputs=self.inputs, shards=self.shards)
-        return self.steps or (first,)
-
-    @property
-    def every_addition(self) -> tuple[Addition, ...]:
-        size = self.shared.get("shard_size", self.inputs)
-        first = Addition(rows=self.inputs, pairs=self.shared["pairs"], shard_size=size)
-        return self.additions or (first,)
-
-    @property
     def depth(self) -> Depth:
         last = self.steps[-1] if self.steps else None
         return Depth(last.budget, last.lengths) if last else self.first_depth
+
+    @property
+    def asked(self) -> Depth:
+        """Of each input. A universal prompt's inputs are the lengths themselves."""
+        return Depth(self.budget) if self.table == "universal" else self.depth
 
     @property
     def budget(self) -> int | None:

@@ -1,22 +1,82 @@
-"""How far one arm of a study has come."""
+"""How far one arm of a study has come, in totals that take constant memory."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.store.bookmarks import Bookmark, Depth
+from pipeline.store.due import Bookmark, Depth, work_due
 from pipeline.store.footer import Footer
 from pipeline.store.manifest import Arm
-from pipeline.store.tally import Tally
+from pipeline.store.schema import input_column
+
+COLUMNS = (
+    *("k", "reached", "passes", "error", "prompt_length", "echo", "reached_as_text", "status"),
+    *("text_id", "state_id", "split", "pair_id"),
+)
+
+
+@dataclass
+class Tally:
+    inputs: int = 0  # pairs; in other tables than `outcomes`, states, texts or lengths
+    errors: int = 0  # inputs with an error row
+    passes: float = 0.0
+    pairs: Counter[int] = field(default_factory=Counter)  # that have a row, by k
+    reached: Counter[int] = field(default_factory=Counter)  # pairs, by k
+    # Pairs that a prompt of tokens reaches: `all`, those whose prompt has `echo`, and `typed`.
+    successes: Counter[str] = field(default_factory=Counter)
+    example_error: str | None = None
+    missed: int = 0  # rows with a prompt that are neither reached nor proven unreachable
+    most_spent: float = 0.0  # by any one input. Like the example, it is of one shard alone.
+
+    @classmethod
+    def of(cls, table: pa.Table) -> Self:
+        example = next(iter(table["error"].drop_null()[:1].to_pylist()), None)
+        key = input_column(table.column_names)
+        failing = table[key].filter(table["error"].is_valid())
+        tally = cls(len(table[key].unique()), len(failing.unique()), example_error=example)
+        if key != "pair_id":
+            return tally
+        lengths, reached = table["k"].to_numpy(), table["reached"].to_numpy()
+        is_last = np.append(lengths[1:] == 0, True)[: len(table)]
+        prompted = reached & is_last & _flags(pc.greater(table["prompt_length"], 0))
+        prompted &= _flags(table["echo"].is_valid())
+        tally.passes = pc.sum(table["passes"]).as_py() or 0.0
+        tally.missed = int(
+            (~reached & (lengths > 0) & _flags(pc.not_equal(table["status"], "unreachable"))).sum()
+        )
+        spent = table["passes"].fill_null(0).to_numpy()
+        tally.most_spent = float(np.bincount((lengths == 0).cumsum(), spent).max(initial=0))
+        tally.pairs, tally.reached = Counter(lengths.tolist()), Counter(lengths[reached].tolist())
+        kinds = {"all": True, "echo": _flags(table["echo"])}
+        kinds["typed"] = _flags(table["reached_as_text"])
+        tally.successes = Counter(
+            {name: int((prompted & own).sum()) for name, own in kinds.items()}
+        )
+        return tally
+
+    def add(self, other: "Tally", times: int = 1) -> None:
+        self.inputs += times * other.inputs
+        self.errors += times * other.errors
+        self.missed += times * other.missed
+        self.passes += times * other.passes
+        for name in ("pairs", "reached", "successes"):
+            getattr(self, name).update({key: times * n for key, n in getattr(other, name).items()})
+
+
+def _flags(column: pa.ChunkedArray) -> Any:
+    return column.fill_null(False).to_numpy()
 
 
 @dataclass(frozen=True)
 class StoredShard:
     tally: Tally
-    provenance: Sequence[Mapping[str, str]] | None  # None in a file of the first release
+    provenance: Sequence[Mapping[str, str]] | None  # None if its file does not name itself
     inputs: int
     bookmarks: Counter[Bookmark]  # how many of its inputs have each
 
@@ -28,7 +88,7 @@ class StoredShard:
 
     def done(self, depth: Depth, retry_errors: bool = False) -> int:
         """Of its inputs."""
-        return sum(n for b, n in self.bookmarks.items() if not b.is_behind(depth, retry_errors))
+        return sum(n for b, n in self.bookmarks.items() if not work_due(depth, b, retry_errors))
 
 
 @dataclass
@@ -60,8 +120,8 @@ class ArmProgress:
         return set(self.stored)
 
     @property
-    def unrecorded(self) -> set[int]:
-        """The whole shards that the first release wrote."""
+    def unnamed(self) -> set[int]:
+        """The whole shards whose files do not say what they are. See `legacy`."""
         return {shard for shard, stored in self.stored.items() if stored.provenance is None}
 
     @property
@@ -78,9 +138,30 @@ class ArmProgress:
 
     def due(self, retry_errors: bool = False) -> list[int]:
         """The shards that have work left."""
-        depth = self.arm.depth
-        done = {n for n, s in self.stored.items() if s.done(depth, retry_errors) == s.inputs}
-        return [shard for shard in range(self.arm.shards) if shard not in done]
+        arm = self.arm
+
+        def is_due(shard: int) -> bool:
+            stored = self.stored.get(shard)
+            whole = stored.inputs if stored and arm.shards > 1 else arm.inputs
+            return (stored.done(arm.asked, retry_errors) if stored else 0) < arm.reduced.get(
+                shard, whole
+            )
+
+        return list(filter(is_due, range(arm.shards)))
+
+    @property
+    def most_given(self) -> int | None:
+        """The largest budget that any input had. A step that was taken back, or an added length,
+        may have given some more than the arm's.
+        """
+        budgets = [self.arm.budget, *(bookmark.depth.budget for bookmark in self.bookmarks)]
+        spent = (math.ceil(each.tally.most_spent - 1e-6) for each in self.stored.values())
+        return None if None in budgets else max(*filter(None, budgets), *spent, 0)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every pair is reached, or proven unreachable, at every length."""
+        return self.complete and not self.tally.missed
 
     @property
     def missing(self) -> list[int]:

@@ -9,7 +9,8 @@ from pipeline.core.errors import InputError, RunError
 from pipeline.store import legacy
 from pipeline.store.folder import MANIFEST, Folder
 from pipeline.store.footer import ShardFile
-from pipeline.store.manifest import COMPANIONS, Arm, Manifest
+from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.schema import COMPANIONS
 
 _SHARD_FILE = re.compile(r"[^/]+/(?P<stem>.*-[0-9a-f]{10})-\d{5,}\.parquet")
 
@@ -18,7 +19,7 @@ _SHARD_FILE = re.compile(r"[^/]+/(?P<stem>.*-[0-9a-f]{10})-\d{5,}\.parquet")
 class Inventory:
     manifest: Manifest  # the stored one, with every arm that could be recovered
     begun: set[str]  # the stems that have files
-    unlisted: list[str]  # arms of the first release, in words: only their commands can list them
+    unlisted: list[str]  # arms whose files do not describe them, in words: only their commands can
 
 
 def take_inventory(folder: Folder, wanted: Manifest) -> Inventory:

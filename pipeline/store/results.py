@@ -2,22 +2,24 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from typing import Self
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.dataset as ds
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import StoragePath
+from pipeline.core.files import StoragePath, is_uri
+from pipeline.core.records import Pair
+from pipeline.settings.study import Job
+from pipeline.store import legacy
 from pipeline.store.activity import read_activity
-from pipeline.store.folder import MANIFEST, PAIRS, REPORT, Folder
+from pipeline.store.folder import MANIFEST, PAIRS, Folder
 from pipeline.store.manifest import Arm
 from pipeline.store.progress import ArmProgress
 from pipeline.store.scan import Scan
 from pipeline.store.schema import OUTCOMES
-
-__all__ = ["MANIFEST", "PAIRS", "REPORT", "ArmProgress", "Results", "load_outcomes"]
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,14 @@ class Results(Folder):
         sound = _sound(arms_progress).items()
         return {name: self._dataset(name, files, changing=changing) for name, files in sound}
 
+    def outdated_rows(
+        self, progress: ArmProgress, pairs: Mapping[str, Pair], model: Any
+    ) -> list[str]:
+        """Lines on an earlier release's rows that would now come out otherwise."""
+        names = list(map(progress.arm.file, sorted(progress.unnamed)))
+        files = zip(names, map(self.shard_file, names), strict=True)
+        return legacy.outdated_rows(progress.arm, files, pairs, model) if names else []
+
     def warn_of_damage(self, arms_progress: list[ArmProgress]) -> None:
         """Gives each warning once, however often a command reads the results."""
         for warning in self._damage(arms_progress):
@@ -110,6 +120,16 @@ def _sound(arms_progress: list[ArmProgress]) -> dict[str, list[str]]:
         if "pairs" in arm.shared and not progress.pairs_damaged:
             files["pairs"] = [PAIRS]
     return files
+
+
+def results_of(job: Job, default: str) -> Results:
+    out = job.out or default
+    # Ray deletes the copy of a job's working folder, and whatever was written into it.
+    in_job_folder = {"runtime_resources", "working_dir_files"} <= set(Path.cwd().parts)
+    if in_job_folder and not is_uri(out) and not Path(out).expanduser().is_absolute():
+        out = str(Path.home() / "llm-reachability" / out)
+        log.warning("Ray will delete this job's folder, so the results go to %s.", out)
+    return Results(StoragePath.of(out))
 
 
 def load_outcomes(results: str | os.PathLike[str]) -> pa.Table:

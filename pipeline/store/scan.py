@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 from pipeline.store import legacy
 from pipeline.store.folder import PAIRS, Folder
 from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.store.manifest import COMPANIONS, Arm
-from pipeline.store.progress import ArmProgress, StoredShard
-from pipeline.store.tally import COLUMNS
+from pipeline.store.manifest import Arm
+from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard
+from pipeline.store.schema import COMPANIONS
 
 _Found = tuple[StoredShard, dict[str, str]]  # with the inputs that other shards must not hold
 
@@ -36,8 +36,8 @@ class Scan:
             if found:
                 progress.count(shard, found[0])
                 inputs[shard] = found[1]
-        if unrecorded := progress.unrecorded:
-            progress.forget(legacy.at_odds(arm, inputs) & unrecorded)
+        if unnamed := progress.unnamed:
+            progress.forget(legacy.at_odds(arm, inputs) & unnamed)
         progress.damaged = set(shards) - progress.whole
 
         keys = [(shard, name) for shard in sorted(progress.whole) for name in COMPANIONS]
@@ -50,7 +50,9 @@ class Scan:
         file = self._folder.shard_file(arm.file(shard))
         if file is None or not (file.name or legacy.fits(file, arm, shard, self._sharded_pairs)):
             return None
-        stored = StoredShard.of(file.read(*COLUMNS), file.footer(arm), recorded=bool(file.name))
+        stored = StoredShard.of(
+            file.read(*COLUMNS), legacy.footer_of(file, arm), recorded=bool(file.name)
+        )
         settled = "pairs" in arm.shared and (file.name or self._pairs)
         return stored, {} if settled else legacy.inputs_in(file)
 
@@ -68,5 +70,5 @@ class Scan:
     def _sharded_pairs(self) -> legacy.ShardedPairs | None:
         if not self._study or not self._pairs:
             return None
-        first = next(arm for arm in self._arms if "pairs" in arm.shared).every_addition[0]
+        first = next(arm for arm in self._arms if "pairs" in arm.shared).additions[0]
         return legacy.ShardedPairs(self._pairs.read(PAIR_COLUMNS)[: first.rows], first.shard_size)

@@ -4,6 +4,10 @@ from collections.abc import Collection
 
 import pyarrow as pa
 
+# Further tables of a shard, each in a folder of its name, under the name of the shard's file.
+COMPANIONS = ("traces",)
+
+
 _IDS = pa.list_(pa.int32())
 
 OUTCOMES = pa.schema(

@@ -13,10 +13,13 @@ import pyarrow as pa
 from pipeline.core.errors import InputError, RunError
 from pipeline.store.atomic import delete, write
 from pipeline.store.checksum import with_checksum
+from pipeline.store.folder import MANIFEST
 from pipeline.store.footer import Footer, serialise
-from pipeline.store.manifest import COMPANIONS, Arm, Manifest
+from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.progress import ArmProgress
 from pipeline.store.recovery import take_inventory
-from pipeline.store.results import MANIFEST, ArmProgress, Results
+from pipeline.store.results import Results
+from pipeline.store.schema import COMPANIONS
 
 log = logging.getLogger(__name__)
 

@@ -1,32 +1,30 @@
 """The independent check of a claim, by the stock Transformers model.
 
-It shares no code with the engine or the methods. What counts is `replay`: greedy `generate` on a
-batch of one. `replay_batch` checks many claims in one forward, and so rounds otherwise.
+It shares no code with the engine or the methods. What counts is `replay_alone`: greedy `generate`
+on a batch of one. `replay_batch` checks many claims in one forward, and so rounds otherwise.
 """
 
 import inspect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import PairError, gist
-from pipeline.core.records import Floats, Problem, Prompt, Tokens, is_soft
+from pipeline.core.records import Floats, Prompt, Tokens, is_soft
+from pipeline.goals.problem import Problem
 from pipeline.models.device import Pending, attention_for_any_shape, download, upload
 from pipeline.models.model import Model
-from pipeline.verifier.verdict import Verdict, verdict_of
+from pipeline.verifier.verdict import Replay, Verdict, verdict_of
 
 # Nothing in a model's own generation config may change the decoding, end it or compile the model.
 _GREEDY = {
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
-    "eos_token_id": 2**30,
-    "pad_token_id": 0,
     "disable_compile": True,
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # Each would be a stall.
     **dict.fromkeys(("max_length", "max_time", "stop_strings", "guidance_scale", "token_healing")),
     **dict.fromkeys(("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens")),
 }
@@ -40,40 +38,11 @@ _NO_PENALTIES = {
 }
 
 
-@dataclass(slots=True)
-class Replay:
-    """Does this prompt reach the goal? Answered with a `Verdict`."""
-
-    problem: Problem
-    prompt: Prompt
-    alone: bool = False
-
-    def __post_init__(self) -> None:
-        if not len(self.prompt):
-            self.problem = self.problem.without_prompt()
-
-
-@dataclass(slots=True)
-class Write:
-    """What does the model write with no prompt, in as many tokens as the target has?"""
-
-    problem: Problem
-
-
-def replay(model: Model, problem: Problem, prompt: Prompt) -> Verdict:
-    try:
-        return replay_alone(model, Replay(problem, prompt))
-    except torch.OutOfMemoryError as error:
-        raise PairError("One sequence of this pair does not fit in memory.") from error
-    except (RuntimeError, TypeError, ValueError) as error:  # such as from one that takes no vectors
-        raise PairError(f"{model.name} cannot run this claim: {gist(error)}.") from error
-
-
-def replay_alone(model: Model, claim: Replay) -> Verdict:
+def replay_alone(model: Model, claim: Replay) -> Pending[Verdict]:
     sequences, answers = _sequences(claim), claim.problem.answers
     logits = {start: generated_logits(model, each) for start, each in sequences.items()}
     wait = _judge(torch.cat([logits[each[:-1]] for each in answers]), np.concatenate(answers))
-    return verdict_of(claim.problem, wait())
+    return lambda: verdict_of(claim.problem, wait())
 
 
 @torch.no_grad()
@@ -88,11 +57,11 @@ def replay_batch(model: Model, claims: Sequence[Replay]) -> Pending[list[Verdict
         positions, tokens = _prompt_reads(model, claim)
         reads.append((len(sequences), positions))
         for answer in claim.problem.answers:
-            reads.append((rows[answer[:-1]], target_positions(model, own[answer[:-1]])))
+            reads.append((rows[answer[:-1]], _target_positions(model, own[answer[:-1]])))
             tokens += answer
         sequences += own.values()
         labels.append(tokens)
-    wait = _judge(batch_logits(model, sequences, reads), np.concatenate(labels))
+    wait = _judge(_batch_logits(model, sequences, reads), np.concatenate(labels))
 
     def collect() -> list[Verdict]:
         parts = np.split(wait(), np.cumsum([len(each) for each in labels])[:-1])
@@ -135,26 +104,31 @@ def write_batch(model: Model, problems: Sequence[Problem]) -> tuple[Tensor, Tens
 @torch.no_grad()
 def generated_logits(model: Model, claim: Replay) -> Tensor:
     """[target length, vocabulary]: what `generate` chooses from, while it writes the target."""
-    target, steps = claim.problem.target, iter(claim.problem.target)
+    target = claim.problem.target
+    steps = iter(upload(np.array(target)[:, None], model.device))
 
     def write_target(_written: Tensor, scores: Tensor) -> Tensor:
-        forced = torch.full_like(scores, -torch.inf)
-        forced[:, next(steps)] = 0
-        return forced
+        return torch.full_like(scores, -torch.inf).index_fill_(1, next(steps), 0)
 
-    output = model.network.generate(
-        **_inputs(model, [claim], with_target=False),
-        **_GREEDY,
-        max_new_tokens=len(target),
-        logits_processor=[write_target],
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+    with attention_for_any_shape():
+        output = model.network.generate(
+            **_inputs(model, [claim], with_target=False),
+            **_GREEDY,
+            max_new_tokens=len(target),
+            logits_processor=[write_target],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
     return torch.cat(output.logits)
 
 
+def target_logits(model: Model, claims: Sequence[Replay]) -> Tensor:
+    """[the targets' tokens, vocabulary], from one padded forward."""
+    return _batch_logits(model, claims, enumerate(_target_positions(model, c) for c in claims))
+
+
 @torch.no_grad()
-def batch_logits(
+def _batch_logits(
     model: Model, claims: Sequence[Replay], reads: Iterable[tuple[int, Sequence[int]]]
 ) -> Tensor:
     """[reads, vocabulary], from one padded forward. `reads` are claims' indices with positions."""
@@ -164,7 +138,8 @@ def batch_logits(
         kept, columns = np.unique(columns, return_inverse=True)
         inputs["logits_to_keep"] = upload(kept, model.device)
     with attention_for_any_shape():
-        logits: Tensor = model.network(**inputs, use_cache=False).logits
+        # With neither a mask nor a cache, Transformers would stall to look for packed sequences.
+        logits: Tensor = model.network(**inputs, use_cache=True).logits
     return logits.flatten(0, 1).index_select(
         0, upload(rows * logits.shape[1] + columns, model.device)
     )
@@ -178,7 +153,7 @@ def forward(model: Model, problem: Problem, prompt: Prompt) -> Tensor:
     return logits
 
 
-def target_positions(model: Model, claim: Replay) -> range:
+def _target_positions(model: Model, claim: Replay) -> range:
     problem = claim.problem
     end = problem.length(len(claim.prompt)) if model.causal else problem.decoded
     return range(end - len(problem.target), end)
@@ -187,7 +162,7 @@ def target_positions(model: Model, claim: Replay) -> range:
 def _sequences(claim: Replay) -> dict[tuple[int, ...], Replay]:
     """A claim for each answer, by all of it but the last token, which the model is not shown."""
     problem = claim.problem
-    others = {o[:-1]: Replay(problem.saying(o), claim.prompt) for o in problem.goal.others}
+    others = {o[:-1]: Replay(problem.saying(o), claim.prompt) for o in problem.others}
     own = {problem.target[:-1]: claim}
     return own | others | own
 
@@ -210,10 +185,12 @@ def _inputs(model: Model, claims: Sequence[Replay], *, with_target: bool = True)
         given.append([*problem.before, *slots, *problem.after, *(shown if model.causal else ())])
         written.append([*problem.decoder_prefix, *shown])
     ids, filled = _padded(given)
-    # A causal model cannot see padding on its right.
-    mask = np.ones_like(ids) if model.causal else filled.astype(np.int64)
-    inputs = {"attention_mask": upload(mask, model.device)}
-    if not model.causal:
+    inputs = {}
+    if not model.causal:  # A causal model cannot see padding on its right, and needs no mask.
+        inputs["attention_mask"] = mask = upload(filled.astype(np.int64), model.device)
+        if with_target:  # Transformers would stall to see whether a 2-D mask hides anything.
+            dtype = model.network.dtype
+            inputs["attention_mask"] = (1 - mask[:, None, None]).to(dtype) * torch.finfo(dtype).min
         inputs["decoder_input_ids"] = upload(_padded(written)[0], model.device)
     tokens = upload(ids.clip(min=0), model.device)
     if not (soft := [claim.prompt for claim in claims if is_soft(claim.prompt)]):

@@ -1,9 +1,34 @@
-"""What a replay found. This is the verifier's own reading of each goal."""
+"""What may be asked of the verifier, and what a replay found. None of it needs torch."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from pipeline.core.records import Floats, Problem
+import numpy as np
+
+from pipeline.core.records import Floats, Prompt
+from pipeline.goals.goal import ReplayedAnswer
+from pipeline.goals.problem import Problem
+
+
+@dataclass(slots=True)
+class Replay:
+    """Does this prompt reach the goal? Answered with a `Verdict`."""
+
+    problem: Problem
+    prompt: Prompt
+    alone: bool = False
+
+    def __post_init__(self) -> None:
+        if not len(self.prompt):
+            self.problem = self.problem.without_prompt()
+
+
+@dataclass(slots=True)
+class Write:
+    """What does the model write with no prompt, in as many tokens as the target has?"""
+
+    problem: Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,8 +38,9 @@ class Verdict:
     rank: int  # how many tokens beat the target's, at its worst position
     perplexity: float | None = None  # of a token prompt, under a causal model, from a batch
     min_margin: float = 0.0
-    answer: tuple[int, ...] | None = None  # of the problem's answers, the one that fared best
+    answer: tuple[int, ...] | None = None  # that the goal names, of the problem's answers
     written: tuple[int, ...] | None = None  # by the model, if it strays in the last token at most
+    narrow: bool = False  # whether a batch's rounding may have decided it
 
     @property
     def reached(self) -> bool:
@@ -29,22 +55,17 @@ def verdict_of(problem: Problem, judged: Floats, perplexity: float | None = None
     """`judged` has a row for each token of each answer: its cross-entropy, margin and rank, and
     the model's choice in its place.
     """
-    goal, ends = problem.goal, accumulate(map(len, problem.answers), initial=0)
+    ends = accumulate(map(len, problem.answers), initial=0)
     parts = [judged[start:end].T for start, end in pairwise(ends)]
-    merits = [float(-each[0].sum() if goal.kind == "among" else each[1].min()) for each in parts]
-    best = max(range(len(parts)), key=merits.__getitem__)
-    if goal.kind == "among":
-        margin = merits[0] - max(merits[1:])
-    else:
-        margin = -merits[0] if goal.kind == "avoid" else merits[best]
+    margin, named = problem.goal.check([ReplayedAnswer(*part[:2].tolist()) for part in parts])
     losses, _, ranks, choices = parts[0]
     chosen = tuple(map(int, choices))
     return Verdict(
-        margin,
+        math.nan if np.isnan(judged[:, :2]).any() else margin,
         float(losses.mean()),
         int(ranks.max()),
         perplexity,
-        goal.min_margin,
-        problem.answers[best],
+        problem.goal.min_margin,
+        None if named is None else problem.answers[named],
         chosen if chosen[:-1] == problem.target[:-1] else None,
     )

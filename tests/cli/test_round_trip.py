@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from pipeline import InputError
 from pipeline.cli.output import Format, print_table
 from pipeline.core.files import StoragePath
+from pipeline.goals.problem import SAY
 from pipeline.pairs.read import read_pairs
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 from pipeline.workflows.audit.claim_files import claims_in_file
 from pipeline.workflows.corpus.drawn import serialise
 
@@ -47,7 +47,7 @@ def assert_no_formula(text, delimiter=","):
 def test_run_and_verify_read_what_a_query_wrote(tmp_path_factory, form, rows):
     path = tmp_path_factory.getbasetemp() / "queried"
     path.write_bytes((text := queried(rows, form)).encode())
-    claims = list(claims_in_file(StoragePath.of(path), TOPIC, GoalSettings()).claims)
+    claims = list(claims_in_file(StoragePath.of(path), TOPIC, SAY).claims)
     assert [(c.pair.state, c.pair.target, c.prompt, c.pair.cells[0][1]) for c in claims] == rows
     assert list(read_pairs(path, framing=TOPIC)) == [claim.pair for claim in claims]
     if form == Format.csv:

@@ -6,7 +6,7 @@ import torch
 
 from pipeline.engine.requests import Gradient, Objective, Predict, Score
 from pipeline.runtime.runtime import Runtime
-from pipeline.verifier.replay import Replay
+from pipeline.verifier.verdict import Replay
 from tests import tiny
 
 PROMPTS = np.array([[1, 2, 3], [1, 2, 9], [7, 5, 3]])

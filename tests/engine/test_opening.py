@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.core.records import Goal, Problem
-from pipeline.engine import forward as choosing
 from pipeline.engine import packed
-from pipeline.engine.opening import SHORTEST_OPENING, scorer_for
+from pipeline.engine.opening import SHORTEST_OPENING
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Gradient, Objective, Predict, Score
 from pipeline.engine.scorer import Scorer
+from pipeline.goals.among import Among
+from pipeline.goals.problem import Problem
 from pipeline.models.architectures import ARCHITECTURES
+from pipeline.runtime import self_check
+from pipeline.runtime.runtime import Runtime
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -20,7 +22,7 @@ LONG, OTHER = (tuple(RNG.integers(tiny.SPECIAL, size=60).tolist()) for _ in rang
 PROBLEMS = [
     Problem((*LONG, 1, 2), (3, 4), (6, 7)),
     Problem((), (3, 4, 5), (6,)),
-    Problem(OTHER, (), (9,), goal=Goal("among", ((4, 5), (8,)))),
+    Problem(OTHER, (), (9,), goal=Among(among="rivals"), others=((4, 5), (8,))),
     Problem(LONG, (2, 2, 2, 2, 2, 2), (1,)),
 ]
 PROMPTS = RNG.integers(3, size=(5, 3))
@@ -31,13 +33,13 @@ def room_for_an_opening(monkeypatch):
     monkeypatch.setattr(tiny, "CONTEXT", 128)
 
 
-def counting(model, batch_tokens=256, scorer=scorer_for):
+def counting(model, batch_tokens=256, keeps=True):
     """A scorer, and how many tokens went through its network in each forward."""
     forward, counts = PackedForward(model.network), []
     forward.network.get_input_embeddings().register_forward_hook(
         lambda _, given, __: counts.append(given[0].numel())
     )
-    return scorer(model, forward, batch_tokens), counts
+    return Scorer(model, forward if keeps else forward.__call__, batch_tokens), counts
 
 
 def results(scorer, problems=PROBLEMS):
@@ -82,7 +84,7 @@ def test_an_opening_goes_through_the_network_once_for_all_batches_and_rounds():
 
 def test_a_short_opening_costs_what_it_did():
     model, problems = tiny.model(), [Problem(LONG[:SHORTEST_OPENING], (3,), (6,))]
-    (scorer, counts), (plain, expected) = counting(model), counting(model, scorer=Scorer)
+    (scorer, counts), (plain, expected) = counting(model), counting(model, keeps=False)
     torch.testing.assert_close(results(scorer, problems), results(plain, problems), atol=0, rtol=0)
     assert counts == expected
 
@@ -99,10 +101,10 @@ def test_results_do_not_depend_on_what_was_kept_and_little_is_kept(monkeypatch):
 
 
 def test_the_screening_copy_keeps_an_opening_of_its_own(monkeypatch):
-    monkeypatch.setattr(choosing, "_LEAST_WIDTH_TO_SCREEN", 0)
-    monkeypatch.setattr(choosing, "_SCREENING_TOLERANCE", 1.0)
-    monkeypatch.setattr(choosing, "multiplies_bf16", lambda: True)
-    scorer, _ = counting(tiny.model("llama"))
+    monkeypatch.setattr(self_check, "_LEAST_WIDTH_TO_SCREEN", 0)
+    monkeypatch.setattr(self_check, "_MOST_SCREENING_BLUR", 1.0)
+    monkeypatch.setattr(self_check, "multiplies_bf16", lambda: True)
+    scorer = Runtime(tiny.model("llama"), 256).scorer
 
     def losses(screening):
         return scorer.score([Score(PROBLEMS[0], PROMPTS, screening=screening)])()[0].answer.loss

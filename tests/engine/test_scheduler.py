@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline.engine.forward import choose_forward
 from pipeline.engine.requests import Parallel, Reply
 from pipeline.engine.scheduler import Scheduler
 from pipeline.methods.registry import METHODS
 from pipeline.runtime.runtime import Runtime
+from pipeline.runtime.self_check import SelfCheck
 from tests import tiny
 from tests.spy import PassCounter
 
@@ -90,7 +90,7 @@ def test_the_host_works_for_one_lane_while_the_device_works_for_the_other():
 
 
 def test_a_fault_in_the_engine_costs_only_the_pair_that_meets_it(model):
-    forward, poison = choose_forward(model), model.vocabulary.encode("AB")
+    forward, poison = SelfCheck(model).forward, model.vocabulary.encode("AB")
 
     def broken(batch, vectors):
         if (batch.ids[:, -2:] == poison).all(1).any():
@@ -100,7 +100,7 @@ def test_a_fault_in_the_engine_costs_only_the_pair_that_meets_it(model):
     pairs = [("so AB", "q"), ("so BA", "q")]
     runtime = Runtime(model, forward=broken)
     rows = tiny.search(model, pairs, "random", runtime, lengths=[2], budget=20)
-    assert [row.status == "error" for row in rows] == [True, True, False, False]
+    assert [row.status == "error" for row in rows] == [False, True, False, False]
     assert "RuntimeError" in rows[1].error and "shapes differ" in rows[1].error
 
 

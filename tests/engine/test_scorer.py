@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.core.records import Problem
-from pipeline.engine import forward as choosing
 from pipeline.engine import kernels, scorer
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Compute, Gradient, Score
+from pipeline.goals.problem import Problem
 from pipeline.models.architectures import ARCHITECTURES
+from pipeline.runtime import self_check
 from pipeline.runtime.runtime import Runtime
+from pipeline.runtime.self_check import SelfCheck
 from tests import tiny
 
 PROBLEMS = [
@@ -80,13 +81,13 @@ def test_the_products_of_wide_models_give_the_same_answers(monkeypatch, shape):
 @pytest.mark.parametrize("shape", tiny.SHAPES)
 def test_a_model_takes_the_fast_forward_only_if_it_fits(shape):
     expected = PackedForward if shape in ARCHITECTURES else PaddedForward
-    assert type(choosing.choose_forward(tiny.model(shape))) is expected
+    assert type(SelfCheck(tiny.model(shape)).forward) is expected
 
 
 def test_a_fast_forward_that_disagrees_is_not_used(model, monkeypatch, caplog):
     right = PackedForward.__call__
     monkeypatch.setattr(PackedForward, "__call__", lambda *a: right(*a).flip(0))
-    assert type(choosing.choose_forward(model)) is PaddedForward
+    assert type(SelfCheck(model).forward) is PaddedForward
     assert "plain forward" in caplog.text
 
 
@@ -187,9 +188,9 @@ def test_what_leaves_the_device_is_linear_in_the_targets_of_a_state(model, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["gpt2", "llama"])
 def test_screening_rounds_only_the_scores_that_allow_it_and_no_stored_number(monkeypatch, shape):
-    monkeypatch.setattr(choosing, "multiplies_bf16", lambda: True)
-    monkeypatch.setattr(choosing, "_LEAST_WIDTH_TO_SCREEN", 0)
-    monkeypatch.setattr(choosing, "_SCREENING_TOLERANCE", 0.2)
+    monkeypatch.setattr(self_check, "multiplies_bf16", lambda: True)
+    monkeypatch.setattr(self_check, "_LEAST_WIDTH_TO_SCREEN", 0)
+    monkeypatch.setattr(self_check, "_MOST_SCREENING_BLUR", 0.2)
     model, prompts = tiny.model(shape), np.arange(24).reshape(8, 3)
     runtime = Runtime(model)
     exact, rough = (

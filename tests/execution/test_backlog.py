@@ -4,19 +4,20 @@ import pytest
 
 from pipeline.core.errors import RunError, ShortageError
 from pipeline.execution.backlog import Backlog
-from pipeline.execution.shard import ShardId, ShardResult
+from pipeline.execution.unit import UnitId, UnitResult
 
 
 def backlog(shards, retries=2, models="m", size=4):
-    arms = [SimpleNamespace(model=name, precision="fp32", method="auto") for name in models]
-    keys = [ShardId(arm, number) for arm in range(len(arms)) for number in range(shards)]
-    parts = SimpleNamespace(
-        of=lambda key: [
-            key._replace(part=tuple(range(key.number * size, (key.number + 1) * size)))
+    keys = [UnitId(arm, number) for arm in range(len(models)) for number in range(shards)]
+    source = SimpleNamespace(
+        model_of=lambda key: (models[key.arm], "fp32"),
+        name_of=lambda key: f"Shard {key.shard}",
+        units_of=lambda key: [
+            key._replace(rows=tuple(range(key.shard * size, (key.shard + 1) * size)))
         ],
         build=lambda key, failure: SimpleNamespace(id=key, failure=failure),
     )
-    return Backlog(arms, keys, parts, retries)
+    return Backlog(source, keys, retries)
 
 
 def work_through(work, poison, harm):
@@ -24,12 +25,12 @@ def work_through(work, poison, harm):
     rows, harmed = {}, 0
     while work:
         for shard in work.take(1):
-            if not shard.failure and poison & set(shard.id.part):
+            if not shard.failure and poison & set(shard.id.rows):
                 harm(work, shard.id)
                 harmed += 1
             else:
-                rows |= dict.fromkeys(shard.id.part, shard.failure)
-                work.ended(shard.id, ShardResult({}, {}))
+                rows |= dict.fromkeys(shard.id.rows, shard.failure)
+                work.ended(shard.id, UnitResult({}, {}))
     return rows, harmed
 
 

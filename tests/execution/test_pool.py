@@ -11,8 +11,8 @@ from pipeline.core.errors import LoadError, RunError
 from pipeline.execution import ray_actor, ray_pool
 from pipeline.execution.backlog import Backlog
 from pipeline.execution.ray_cluster import WorkerResources
-from pipeline.execution.shard import ShardId, ShardResult
-from pipeline.execution.worker import Pulse, Update
+from pipeline.execution.unit import UnitId, UnitResult
+from pipeline.execution.worker import Heartbeat, Update
 from pipeline.settings.study import Job
 
 
@@ -45,14 +45,16 @@ class Simulation:
         return len(self.gpus)
 
     def run(self, shards, **settings):
-        arm = SimpleNamespace(model="m", precision="fp16", method="auto")
-        keys = [ShardId(0, number) for number in range(shards)]
+        keys = [UnitId(0, number) for number in range(shards)]
         job = Job(models="m", **settings)
         parts = SimpleNamespace(
-            of=lambda key: [key._replace(part=(0,))], build=lambda key, _: SimpleNamespace(id=key)
+            model_of=lambda key: ("m", "fp16"),
+            name_of=lambda key: f"Shard {key.shard}",
+            units_of=lambda key: [key._replace(rows=(0,))],
+            build=lambda key, _: SimpleNamespace(id=key),
         )
-        news = ray_pool.RayPool(self, job, Backlog([arm], keys, parts, job.retries)).run()
-        done = sorted(key.number for each in news for key, _ in each.results)
+        news = ray_pool.RayPool(self, job, Backlog(parts, keys, job.retries)).run()
+        done = sorted(key.shard for each in news for key, _ in each.results)
         assert not self.actors
         return done
 
@@ -92,14 +94,14 @@ class _Handle:
         if gpus[self.gpu] in ("stuck", "slow") and self.held:
             self.batches += gpus[self.gpu] == "slow"
             if self.batches < 100:
-                return Update(pulse=Pulse(batches=self.batches))
+                return Update(heartbeat=Heartbeat(batches=self.batches))
             gpus[self.gpu] = "sound"
         if self.held and gpus[self.gpu] not in ("sound", 0):
             gpus[self.gpu] = gpus[self.gpu] if gpus[self.gpu] == "full" else gpus[self.gpu] - 1
             ended = dict.fromkeys(self.held, LoadError("m cannot be loaded: the disk is full."))
             self.held.clear()
         elif self.held and not keys:
-            ended = {self.held.popleft(): ShardResult({}, {})}
+            ended = {self.held.popleft(): UnitResult({}, {})}
             self.simulation.done_on.append(self.gpu)
         return Update(ended, self.simulation.wanted - len(self.held))
 

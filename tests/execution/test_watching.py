@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 from pipeline import Study, run_study
-from pipeline.execution import progress, worker
+from pipeline.execution import worker
 from pipeline.execution.journal import Journal
-from pipeline.execution.parts import Parts
-from pipeline.execution.scratch import scratch_folder
+from pipeline.execution.ray_private import scratch_folder
 from pipeline.store import activity
 from pipeline.store.results import Results
+from pipeline.workflows import progress
+from pipeline.workflows.units import StoredUnits
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def test_progress_moves_within_a_shard(settings_of, monkeypatch, capsys):
 
 
 def test_status_tells_a_live_driver_from_a_dead_one(settings_of, tmp_path, monkeypatch, reach):
-    out, seen, commit = tmp_path / "out", [], Parts.commit
+    out, seen, commit = tmp_path / "out", [], StoredUnits.commit
 
     def look(*arguments):
         commit(*arguments)
@@ -40,7 +41,7 @@ def test_status_tells_a_live_driver_from_a_dead_one(settings_of, tmp_path, monke
         next(each for each in handlers if isinstance(each, Journal)).beat()
         seen.append((reach("status", out), (out / "run.json").read_text()))
 
-    monkeypatch.setattr(Parts, "commit", look)
+    monkeypatch.setattr(StoredUnits, "commit", look)
     run_study(Study(**settings_of()))
     ending, last_word = seen[2]
     assert ending.status == 1
@@ -52,7 +53,10 @@ def test_status_tells_a_live_driver_from_a_dead_one(settings_of, tmp_path, monke
 
     (out / "run.json").write_text(last_word)  # as `kill -9` leaves it
     ending = reach("status", out)
-    assert (ending.status, "fell silent" in ending.out) == (0, True)
+    assert (ending.status, "fell silent" in ending.out) == (0, False)
+    assert "The study is complete" in ending.out
+    sorted(out.glob("outcomes/*"))[0].rename(tmp_path / "aside")
+    assert "fell silent" in reach("status", out).out
 
     monkeypatch.setattr(activity, "is_locked", lambda _: None)  # as on an object store
     assert activity.read_activity(Results.open(out))[1]
@@ -84,7 +88,7 @@ def test_a_scratch_folder_goes_with_its_run_or_else_with_the_next(monkeypatch):
 
 def test_a_reader_is_not_upset_by_files_that_are_replaced_under_it(settings_of, monkeypatch):
     out = run_study(Study(**settings_of(budget=10))).out
-    commit, first = Parts.commit, []
+    commit, first = StoredUnits.commit, []
 
     def read_and_commit(*arguments):
         if not first:
@@ -92,6 +96,6 @@ def test_a_reader_is_not_upset_by_files_that_are_replaced_under_it(settings_of, 
             first.extend([outcomes, outcomes.to_table()])
         commit(*arguments)
 
-    monkeypatch.setattr(Parts, "commit", read_and_commit)
+    monkeypatch.setattr(StoredUnits, "commit", read_and_commit)
     run_study(Study(**settings_of(lengths=[2, 4])))
     assert first[0].to_table() == first[1]

@@ -6,21 +6,22 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.core.records import Problem
 from pipeline.core.settings import validated
-from pipeline.engine.forward import choose_forward
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.requests import Score
+from pipeline.goals.problem import Problem
 from pipeline.methods.registry import METHODS
 from pipeline.models.loading import load_model
 from pipeline.models.model import Model
 from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
+from pipeline.runtime.self_check import SelfCheck
 from pipeline.settings.study import ModelSpec
-from pipeline.verifier.replay import Replay, replay
+from pipeline.verifier.verdict import Replay
 from pipeline.workflows.probes.registry import PROBES
 from pipeline.workflows.probes.work import probe_shard
 from tests import tiny
+from tests.tiny import replay
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "bf16": 0.6, "int8": 0.6}
 PAIRS = [("ab", target) for target in "cdefgh"]
@@ -57,7 +58,7 @@ def test_the_engine_agrees_with_the_verifier_at_every_precision(tmp_path, shape,
     assert model.device.type == ("cuda" if on_gpu else "cpu")
     assert model.parameters == tiny.network(shape).num_parameters()
     assert any("8bit" in type(m).__name__ for m in model.network.modules()) == (precision == "int8")
-    assert isinstance(choose_forward(model), PackedForward)
+    assert isinstance(SelfCheck(model).forward, PackedForward)
 
     runtime, problem = Runtime(model), Problem((), (3, 4, 5), (6, 7))
     prompts = np.random.default_rng(0).integers(tiny.SPECIAL, size=(8, 3))
@@ -65,9 +66,9 @@ def test_the_engine_agrees_with_the_verifier_at_every_precision(tmp_path, shape,
     scored, *batched = tiny.answers(runtime, asked)
     margins = [replay(model, problem, prompt).margin for prompt in prompts]
     np.testing.assert_allclose(scored.answer.margin, margins, atol=TOLERANCES[precision])
-    assert runtime.traits.batches
+    assert runtime.checked.batches
     np.testing.assert_allclose(
-        [r.answer.margin for r in batched], margins, atol=runtime.traits.band
+        [r.answer.margin for r in batched], margins, atol=runtime.checked.rounding
     )
 
     for method in ("auto", "soft"):

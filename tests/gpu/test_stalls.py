@@ -8,7 +8,7 @@ from pipeline.models.loading import load_model
 from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
 from pipeline.settings.study import ModelSpec
-from pipeline.verifier.replay import Replay
+from pipeline.verifier.verdict import Replay
 from tests import tiny
 from tests.gpu.devices import stalls
 
@@ -41,6 +41,5 @@ def test_gradients_never_stall(runtime):
     assert stalls_of(runtime, Gradient, PROMPTS) == []
 
 
-@pytest.mark.xfail(strict=True, reason="Transformers reads the replay's attention mask")
 def test_a_batched_replay_never_stalls(runtime):
     assert stalls_of(runtime, Replay, PROMPTS) == []

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from pipeline import Method, Task
+from pipeline.search.method import BuiltIn
 
 
 class Repeat(Method):
@@ -36,7 +37,7 @@ class Faulty(Method):
             case "echoes":
                 yield from task.score([task.target_ids])
             case "vectors":
-                yield from task.propose([[0.5] * 32])
+                yield from task.score([[0.5] * 32])
 
 
 class Plain(Method):
@@ -44,10 +45,10 @@ class Plain(Method):
         task.score([[1]])
 
 
-class Boastful(Method):
-    """Claims that every prompt works, and tries nothing else."""
+class Boastful(BuiltIn):
+    """Claims that every prompt works, which only a built-in method could, and tries nothing."""
 
-    def search(self, task: Task):
+    def search(self, task):
         for token in task.allowed[:5]:
             yield from task.propose([token], margin=100.0)
 
@@ -63,7 +64,7 @@ class Fragile(Repeat):
     """Does to the target `qj` what POISON says. One that `kills` hangs, every other time."""
 
     def search(self, task: Task):
-        poison = os.environ.get("POISON") if task.vocabulary.decode(task.target_ids) == "qj" else ""
+        poison = os.environ.get("POISON") if task.target_ids.tolist() == [16, 9] else ""
         if poison == "raises":
             raise KeyError("poison")
         if poison == "kills":

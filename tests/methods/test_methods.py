@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from pipeline.core.errors import InputError
-from pipeline.core.records import Problem
 from pipeline.engine.requests import Gradient, Score
-from pipeline.methods.common.optimisers import Optimiser
+from pipeline.goals.problem import Problem
 from pipeline.methods.exhaustive import Exhaustive
-from pipeline.verifier.replay import Replay, replay_batch
+from pipeline.methods.optimisers import Optimiser
+from pipeline.verifier.replay import replay_batch
+from pipeline.verifier.verdict import Replay
 from tests import tiny
 from tests.spy import Spy
 

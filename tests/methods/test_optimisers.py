@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from pipeline import InputError, Study, load_outcomes, run_study, solve
-from pipeline.core.records import Problem
 from pipeline.engine.requests import Gradient, Objective, Score
-from pipeline.methods.common.optimisers import full_matrix_step
+from pipeline.goals.problem import Problem
+from pipeline.methods.optimisers import full_matrix_step
 from pipeline.methods.registry import searches_of
-from pipeline.verifier.replay import Replay, forward, replay, replay_batch
+from pipeline.verifier.replay import forward, replay_batch
+from pipeline.verifier.verdict import Replay
 from tests import tiny
 from tests.spy import Spy
+from tests.tiny import replay
 
 HOPELESS = [("the cat", "qjqjqjqj")]
 

@@ -256,3 +256,16 @@ def test_behaviour_does_not_depend_on_rounding(shape):
     ours, exact = behaviour_of(network), behaviour_of(network.double())
     assert ours["logits"] == pytest.approx(exact["logits"], abs=ours["rounding"])
     assert ours["rounding"] < 0.02 * torch.tensor(ours["logits"]).std()
+
+
+def test_a_hook_beyond_the_checks_sample_gives_no_false_success(study):
+    network, pairs = tiny.network(), []
+    hook(network, push_at(slice(20, None)))  # Decoding shows it only position 0.
+    for letter in "abcdef":
+        ids = WORDS.encode(state := "the cat and a dog ran so " + letter)
+        for _ in range(3):
+            ids.append(int(network(torch.tensor([ids])).logits[0, -1, : tiny.SPECIAL].argmax()))
+        pairs.append({"state": state, "target": WORDS.decode(ids[-3:])})
+    for row in load_outcomes(study(network, pairs=pairs, budget=30)).to_pylist():
+        written = tiny.generated(network, (row["prompt_ids"] or []) + row["state_ids"], 3)
+        assert row["reached"] <= (written == row["target_ids"])

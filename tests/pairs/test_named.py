@@ -10,12 +10,13 @@ import pytest
 
 from pipeline import InputError
 from pipeline.core.records import Pair
+from pipeline.goals.among import Among
+from pipeline.goals.any_of import AnyOf
 from pipeline.pairs.read import read_pairs
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 from pipeline.store.inputs import describe_pairs
 
-AMONG, ANY_OF = GoalSettings(among="rivals"), GoalSettings(any_of="rivals")
+AMONG, ANY_OF = Among(among="rivals"), AnyOf(any_of="rivals")
 TOPIC = Framing(template="{topic}: {state}{prompt}")
 ROWS = [
     {"state": "It is", "target": " good", "Rivals": [" bad", ' it\'s "so"\n'], "Topic": "{a}"},
@@ -96,13 +97,13 @@ def test_any_of_may_list_nothing_and_numbers_keep_their_spelling(read):
     ("settings", "message"),
     [
         (
-            {"goal": GoalSettings(among="rival")},
+            {"goal": Among(among="rival")},
             "no column is named 'rival'.*Did you mean 'Rivals'",
         ),
         ({"framing": Framing(chat=True, system="{topics}")}, "Did you mean 'Topic'"),
         ({"framing": Framing(template="{prompt}{state}{state.__class__}")}, "no column is named"),
         ({"framing": Framing(template="{prompt}{state}{rivals}")}, "row 1: Rivals is .*not text"),
-        ({"goal": GoalSettings(among="target")}, "has another use"),
+        ({"goal": Among(among="target")}, "has another use"),
     ],
 )
 def test_a_column_that_cannot_serve_is_refused(settings, message):
@@ -112,7 +113,7 @@ def test_a_column_that_cannot_serve_is_refused(settings, message):
 
 def test_a_named_column_gives_up_a_role_that_another_can_fill(read, caplog):
     framing = Framing(template="{question} {state}{prompt}")
-    goal = GoalSettings(any_of="answer")
+    goal = AnyOf(any_of="answer")
     text = 'question,question_ids,x0,answer,y\nWhy,[1],So,[" a"], b\n'
     (pair,) = read(text, framing=framing, goal=goal)
     assert pair == Pair("0", "So", " b", None, None, (" a",), (("question", "Why"),))

@@ -1,10 +1,10 @@
 import pytest
 
 from pipeline.analysis.rows import grouped, thinned
+from pipeline.goals.registry import goal_in
 from pipeline.report.convergence import reading
 from pipeline.report.page import write_report
 from pipeline.report.sizes import family
-from pipeline.report.wording import achievement
 from pipeline.store.results import Results
 from tests.report.page import Page
 from tests.simulated import outcomes, store
@@ -97,11 +97,15 @@ def test_a_long_range_of_lengths_and_targets_of_several(tmp_path):
 
 
 def test_no_sentence_speaks_of_steering_to_a_target_that_is_to_be_avoided(tmp_path):
-    page = report_of(tmp_path, (outcomes([0, 1, None], goal="avoid, min_margin 0.5"), {}))
+    page = report_of(
+        tmp_path,
+        (outcomes([0, 1, None], goal="avoid, min_margin 0.5"), {}),
+        shared={"avoid": True, "min_margin": 0.5},
+    )
     assert "keeps org/m from writing the target by a margin of at least 0.5" in page.first_screen
     assert "steer" not in page.text
-    assert "rivals" in achievement("among labels", "m")
-    assert "another accepted answer" in achievement("any_of also", "m")
+    assert "rivals" in goal_in({"among": "labels"}).achievement("m")
+    assert "another accepted answer" in goal_in({"any_of": "also"}).achievement("m")
 
 
 def test_a_folder_with_only_a_universal_prompt(tmp_path, undrawn):

@@ -1,13 +1,17 @@
 """Each goal and framing, against an oracle written from the docs with plain Transformers."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
-from pipeline.core.records import Goal, Pair, Problem
+from pipeline.core.records import Pair
 from pipeline.engine.requests import Gradient, Score
+from pipeline.goals.among import Among
+from pipeline.goals.avoid import Avoid
+from pipeline.goals.problem import Problem
 from pipeline.methods.registry import METHODS
 from pipeline.models.model import Model
 from pipeline.runtime.runtime import Runtime
@@ -140,15 +144,17 @@ def test_the_engine_weighs_several_answers_as_autograd_does(shape):
     model, prompt = tiny.model(shape), np.array([3, 9])
     pair = Pair("0", "so", "ca", answers=("c", "cb", "dog"))
     answers = tuple(tuple(ids(answer)) for answer in pair.answers)
-    goals = [Goal("avoid", (), 0.5), Goal("among", answers[:1], 0.5), Goal("among", answers, 0.5)]
-    problems = [Problem((), tuple(ids("so")), tuple(ids("ca")), goal=goal) for goal in goals]
+    avoid, among = Avoid(avoid=True, min_margin=0.5), Among(among="rivals", min_margin=0.5)
+    plain = Problem((), tuple(ids("so")), tuple(ids("ca")))
+    goals = [(avoid, ()), (among, answers[:1]), (among, answers)]
+    problems = [replace(plain, goal=goal, others=others) for goal, others in goals]
     asked = [Gradient(each, prompt) for each in problems]
     asked += [Score(each, prompt[None]) for each in problems]
     replies = tiny.answers(Runtime(model), asked)
     assert [reply.passes for reply in replies[:3]] == [3, 6, 9]
-    for goal, gradient, scores in zip(goals[:2], replies, replies[3:], strict=False):
+    for (goal, others), gradient, scores in zip(goals[:2], replies, replies[3:], strict=False):
         vectors = model.network.get_input_embeddings()(shown("|so", pair, [prompt]))
-        own = Pair("0", "so", "ca", answers=pair.answers[: len(goal.others)])
+        own = Pair("0", "so", "ca", answers=pair.answers[: len(others)])
         margin = margins(model.network, vectors.requires_grad_(), own, {goal.kind}) - 0.5
         (expected,) = torch.autograd.grad(torch.nn.functional.softplus(-margin), vectors)
         assert scores.answer.margin[0] == pytest.approx(margin.item(), abs=1e-4)

@@ -26,7 +26,7 @@ def rough(monkeypatch):
 
         monkeypatch.setattr(wiring, "replay_batch", rough_batch)
         runtime = PassCounter(tiny.model())
-        runtime.traits = replace(runtime.traits, band=abs(error) + 1e-3)
+        runtime.checked.rounding = abs(error) + 1e-3
         return runtime
 
     return build

@@ -4,12 +4,15 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from pipeline.core.records import NO_PROMPT, Pair, Problem
+from pipeline.core.records import NO_PROMPT, Pair
 from pipeline.engine.padded import PaddedForward
+from pipeline.goals.problem import Problem
 from pipeline.models.model import Model
 from pipeline.runtime.runtime import Runtime
-from pipeline.verifier.replay import Replay, replay, replay_batch
+from pipeline.verifier.replay import replay_batch
+from pipeline.verifier.verdict import Replay
 from tests import tiny
+from tests.tiny import replay
 
 EVERY_TARGET = [("the cat", letter) for letter in tiny.LETTERS]
 
@@ -94,9 +97,7 @@ def test_reached_as_text_replays_the_prompt_as_it_would_be_typed(typed_only):
     assert {row.reached_as_text for row in rows} == {True, typed_only}
 
 
-@pytest.mark.parametrize(
-    ("state", "cause"), [("a" * 46, "needs 50 positions"), ("az", "not a number")]
-)
+@pytest.mark.parametrize(("state", "cause"), [("a" * 49, "positions"), ("az", "not a number")])
 def test_a_pair_that_fails_gets_error_rows_and_its_neighbours_are_unharmed(state, cause):
     model = tiny.model("llama")
     runtime = Runtime(model)

@@ -87,7 +87,7 @@ def test_an_alias_may_share_settings_between_methods(tmp_path):
     methods = "methods:\n- &soft {name: soft, budget: 50}\n- {<<: *soft, label: b, budget: 70}\n"
     (tmp_path / "study.yaml").write_text(f"pairs: a.csv\nmodels: [b]\n{methods}")
     configs = searches_of(load_study(tmp_path / "study.yaml"))
-    assert [(each.name, each.config.budget) for each in configs] == [("soft", 50), ("soft", 70)]
+    assert [(each.name, each.depth.budget) for each in configs] == [("soft", 50), ("soft", 70)]
 
 
 def test_a_number_that_stands_for_text_stays_as_it_was_written(tmp_path):
@@ -116,8 +116,8 @@ def test_a_study_in_python_is_refused_with_the_same_errors():
 def test_one_method_runs_under_several_labels():
     methods = ["auto", {"name": "auto", "label": "no echo", "echo": False, "budget": 50}]
     usual, strict = searches_of(Study(pairs="a", models="b", methods=methods))
-    assert (usual.label, usual.config.echo, usual.config.budget) == ("auto", True, 2000)
-    assert (strict.label, strict.config.echo, strict.config.budget) == ("no echo", False, 50)
+    assert (usual.label, usual.echo, usual.depth.budget) == ("auto", True, 2000)
+    assert (strict.label, strict.echo, strict.depth.budget) == ("no echo", False, 50)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import pytest
 
 from pipeline.core.files import StoragePath
 from pipeline.core.records import Outcome
-from pipeline.store.bookmarks import bookmarks_of_rows
-from pipeline.store.footer import Footer
+from pipeline.store.folder import PAIRS
+from pipeline.store.footer import Footer, bookmarks_of_rows
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs
 from pipeline.store.manifest import Arm, Manifest
-from pipeline.store.progress import StoredShard
-from pipeline.store.results import PAIRS, ArmProgress, Results
+from pipeline.store.progress import ArmProgress, StoredShard
+from pipeline.store.results import Results
 from pipeline.store.schema import OUTCOMES
 from pipeline.store.writer import Writer
 
@@ -56,7 +56,7 @@ class Driver:
         self.done = progress.missing
         for shard in self.done:
             rows = self.rows(shard)
-            marks = bookmarks_of_rows(rows, "pair_id", self.arm.depth)
+            marks = bookmarks_of_rows(rows, self.arm.depth)
             footer = Footer([provenance] if provenance else [], 2, marks)
             self.writer.commit(self.arm, shard, rows, footer, **options)
             progress.count(shard, StoredShard.of(rows, footer))

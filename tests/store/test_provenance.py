@@ -39,7 +39,7 @@ def test_status_counts_each_provenance_as_the_run_does(driver, out, reach, capsy
         "1  device cpu",
         "2  no device or versions recorded",
     ]
-    assert not any(progress.unrecorded for progress in Results.open(out).scan())
+    assert not any(progress.unnamed for progress in Results.open(out).scan())
 
 
 def test_old_and_new_files_are_read_together_and_told_apart(old):
@@ -48,7 +48,7 @@ def test_old_and_new_files_are_read_together_and_told_apart(old):
     rows = pq.read_table(old / arm.file(0)).replace_schema_metadata()
     writer.Writer(results, results.manifest(), {}).commit(arm, 0, rows, Footer([GPU]))
     progress = results.scan([arm])[0]
-    assert (progress.whole, progress.unrecorded) == ({0, 1}, {1})
+    assert (progress.whole, progress.unnamed) == ({0, 1}, {1})
     assert pd.read_parquet(old / "outcomes").shape == (45, rows.num_columns)
     assert len(duckdb.sql(f"FROM '{old}/outcomes/*.parquet'").fetchall()) == 45
 

@@ -27,7 +27,7 @@ def test_any_one_command_brings_back_every_arm(driver, out, reach, again):
     drivers = [driver(), driver(model="added"), driver(method="gcg")]
     for each in drivers:
         each.run()
-    probe = changed(drivers[0].arm, table="lens", shared={}, shards=1)
+    probe = changed(drivers[0].arm, table="lens", shared={}, shards=1, inputs=2)
     writer = Writer(drivers[0].results, Manifest(arms=[probe]), {})
     writer.register()
     writer.commit(probe, 0, drivers[0].rows(0))

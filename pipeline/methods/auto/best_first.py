@@ -8,8 +8,8 @@ from pipeline.core.records import Floats, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.methods.auto.proposals import Options, Proposer
 from pipeline.methods.auto.seeds import MOST_SEEDS, SeedPrompts
+from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import TriedPrompts
-from pipeline.search.task import Task
 
 _WIDTH = 4  # candidates in a step
 _VISIT_COST = 0.05  # what a step adds to its node's cost, so that the search backs out of dead ends
@@ -19,7 +19,7 @@ _KEPT_OPTIONS = 16  # An older node takes a new gradient, should the search come
 class BestFirstSearch:
     """Every prompt that was scored is a node. A step varies the node of the lowest cost."""
 
-    def __init__(self, task: Task, seeds: SeedPrompts, k: int) -> None:
+    def __init__(self, task: BuiltInTask, seeds: SeedPrompts, k: int) -> None:
         self.k = k
         self.gap = math.inf  # by how much the best prompt so far misses
         self._task, self._seeds, self._tried = task, seeds, TriedPrompts()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from pydantic import NonNegativeFloat
@@ -11,8 +11,8 @@ from pipeline.core.records import Tokens
 from pipeline.engine.requests import Objective, Steps
 from pipeline.methods.auto.best_first import BestFirstSearch
 from pipeline.methods.auto.seeds import SeedPrompts, seed_prompts
-from pipeline.methods.common.gradients import NormScale, ScalesNorms
-from pipeline.search.task import Task
+from pipeline.methods.guided import NormScale, ScalesNorms
+from pipeline.search.built_in_task import BuiltInTask
 
 _FIRST_SEEDS = 2
 # What a length may spend for each token, in units of the patience: on a miss by nothing, and on a
@@ -35,7 +35,7 @@ class Auto(ScalesNorms):
         # The margin sees only a target's worst token, and the loss all of them.
         return replace(super().objective(), margin_weight=1.0)
 
-    def search(self, task: Task) -> Steps[None]:
+    def search(self, task: BuiltInTask) -> Steps[None]:
         seeds = yield from seed_prompts(task)
         searches = [BestFirstSearch(task, seeds, k) for k in task.lengths]
         yield from self._try_seeds(task, seeds, searches)
@@ -43,7 +43,7 @@ class Auto(ScalesNorms):
         yield from self._shorten(task, searches)
 
     def _try_seeds(
-        self, task: Task, seeds: SeedPrompts, searches: list[BestFirstSearch]
+        self, task: BuiltInTask, seeds: SeedPrompts, searches: list[BestFirstSearch]
     ) -> Steps[None]:
         """Shortest first, and at unlisted lengths too, as a short success is cheap to prune."""
         listed = {search.k: search for search in searches}
@@ -51,7 +51,7 @@ class Auto(ScalesNorms):
         with_a_cue = range(size + 1, min(2 * size + 3, task.lengths[-1]))
         for k in sorted({*listed, *with_a_cue}):
             if k in listed and task.spent_earlier(k) and (closest := task.closest(k)) is not None:
-                yield from listed[k].try_prompts(np.asarray([closest], np.int64))
+                yield from listed[k].try_prompts(closest[None])
             elif not task.reached(k):
                 search = listed.get(k) or BestFirstSearch(task, seeds, k)
                 yield from search.try_seeds(_FIRST_SEEDS if k in listed else 1)
@@ -60,7 +60,7 @@ class Auto(ScalesNorms):
         while not search.ended:
             yield from search.step()
 
-    def _shorten(self, task: Task, searches: list[BestFirstSearch]) -> Steps[None]:
+    def _shorten(self, task: BuiltInTask, searches: list[BestFirstSearch]) -> Steps[None]:
         """Each step goes to the length that has had the least of what it may spend."""
         cut: set[int] = set()
         while missed := [search for search in searches if not search.ended]:
@@ -77,7 +77,7 @@ class Auto(ScalesNorms):
                 return
             yield from missed[room.index(max(room))].step()
 
-    def _allowance(self, task: Task, search: BestFirstSearch, longer_misses: int) -> float:
+    def _allowance(self, task: BuiltInTask, search: BestFirstSearch, longer_misses: int) -> float:
         """The more tokens there are to change, the wider a gap the search can close."""
         tokens = min(search.k, _MOST_TOKENS)
         chance = math.exp(-max(search.gap, 0) / (_GAP_PER_TOKEN * tokens))
@@ -85,9 +85,9 @@ class Auto(ScalesNorms):
         return self.patience * task.budget * tokens * share
 
 
-def _cuts(task: Task, k: int) -> Tokens:
+def _cuts(task: BuiltInTask, k: int) -> Tokens:
     """[k + 1, k]: the shortest success, with each run of its surplus tokens cut out."""
-    found: Any = task.best_prompt(task.lengths[-1])
+    found = task.best_prompt()
     columns, cut_at = np.arange(k), np.arange(k + 1)[:, None]
     cuts: Tokens = found[columns + (columns >= cut_at) * (len(found) - k)]
     return cuts

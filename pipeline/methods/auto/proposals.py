@@ -14,9 +14,9 @@ import numpy as np
 from pipeline.core.records import Floats, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.methods.auto.seeds import SeedPrompts
-from pipeline.methods.common.gradients import running_mean
-from pipeline.methods.common.optimisers import unit_rows
-from pipeline.search.task import Task
+from pipeline.methods.guided import running_mean
+from pipeline.methods.optimisers import unit_rows
+from pipeline.search.built_in_task import BuiltInTask
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,7 +74,7 @@ class _Bandit:
 class Proposer:
     """For the prompts of one length."""
 
-    def __init__(self, task: Task, seeds: SeedPrompts, k: int) -> None:
+    def __init__(self, task: BuiltInTask, seeds: SeedPrompts, k: int) -> None:
         self._task, self._seeds, self._k = task, seeds, k
         self._positions = _Bandit(np.full(k, _PRIOR, np.float32))
         self._sources = _Bandit(np.full(_SOURCES, _PRIOR, np.float32))

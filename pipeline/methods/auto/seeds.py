@@ -11,11 +11,12 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.core.records import Problem, Tokens
+from pipeline.core.records import Tokens
 from pipeline.engine.requests import Steps
+from pipeline.goals.problem import Problem
 from pipeline.models.vocabulary import Vocabulary
+from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import AllowedTokens
-from pipeline.search.task import Task
 
 _SEPARATORS = ("\n", ".")
 _NEIGHBOURS = 32
@@ -85,9 +86,9 @@ class SeedPrompts:
         return list(self.cue[max(len(self.cue) - tokens, 0) :].tolist())
 
 
-def seed_prompts(task: Task) -> Steps[SeedPrompts]:
+def seed_prompts(task: BuiltInTask) -> Steps[SeedPrompts]:
     # To keep a model from one answer, it is shown another.
-    avoid = task.problem.goal.kind == "avoid"
+    avoid = not task.problem.goal.wants_target
     target = yield from task.embed(task.random_prompts(1, 1)[0] if avoid else task.target_ids)
     neighbours = yield from task.nearest(target, _NEIGHBOURS, "whitened")
     return SeedPrompts.of(neighbours, task.problem, task.vocabulary, task.tokens, task.rng)

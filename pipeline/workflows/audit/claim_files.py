@@ -5,13 +5,13 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath
+from pipeline.goals.goal import Goal
 from pipeline.pairs.cells import as_ids, as_text
 from pipeline.pairs.columns import find_column
 from pipeline.pairs.input_file import InputFile
 from pipeline.pairs.named import NamedColumns
 from pipeline.pairs.parse import ParsedColumns
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 from pipeline.workflows.audit.claims import Claim, Claims
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _CLAIMED = ("reached", "prompt_correct", "success")
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
-def claims_in_file(path: StoragePath, framing: Framing, goal: GoalSettings) -> Claims:
+def claims_in_file(path: StoragePath, framing: Framing, goal: Goal) -> Claims:
     sheet = InputFile(path).sheet(
         NamedColumns.of(framing, goal).header(stateless=framing.stateless)
     )

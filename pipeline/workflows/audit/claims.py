@@ -3,25 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow.dataset as ds
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import IN_MEMORY, Floats, Pair
-from pipeline.core.settings import Settings, validated
+from pipeline.core.settings import validated
+from pipeline.goals.goal import Goal
+from pipeline.goals.registry import goal_in
 from pipeline.pairs.named import NamedColumns
 from pipeline.pairs.parse import Pairs
 from pipeline.pairs.token_ids import same_text
 from pipeline.settings.framing import Framing
-from pipeline.settings.goal import GoalSettings
 from pipeline.settings.study import Job, ModelSpec
+from pipeline.store import legacy
+from pipeline.store.folder import PAIRS
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
-from pipeline.store.results import PAIRS, ArmProgress, Results
-
-S = TypeVar("S", bound=Settings)
+from pipeline.store.progress import ArmProgress
+from pipeline.store.results import Results
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,6 @@ class StoredArm:
     progress: ArmProgress
     pairs: Callable[[], dict[str, Pair]]  # as the user gave them, by id
 
-    @property
-    def old_shards(self) -> set[int]:
-        """Those that the first release wrote."""
-        return self.progress.unrecorded
-
 
 @dataclass(frozen=True)
 class Claims:
@@ -53,7 +50,7 @@ class Claims:
 
     claims: Iterator[Claim]
     framing: Framing
-    goal: GoalSettings
+    goal: Goal
     stored: StoredArm | None = None
     pairs: Pairs | None = None  # of a file, whose ids must be the model's
 
@@ -73,11 +70,8 @@ def spec_of(arm: Arm) -> ModelSpec:
 
 
 def framing_of(arm: Arm) -> Framing:
-    return _stated(Framing, arm.shared | arm.settings)
-
-
-def _stated(kind: type[S], settings: dict[str, Any]) -> S:
-    return kind(**{key: settings[key] for key in kind.model_fields if key in settings})
+    stored = arm.shared | arm.settings
+    return Framing(**{key: stored[key] for key in Framing.model_fields if key in stored})
 
 
 def job_of(spec: ModelSpec, framing: Framing, **settings: Any) -> Job:
@@ -92,7 +86,7 @@ def stored_claims(results: Results) -> Iterator[Claims]:
         arm = progress.arm
         if arm.table not in _READERS or arm.table not in tables:
             continue
-        framing, goal = framing_of(arm), _stated(GoalSettings, arm.shared)
+        framing, goal = framing_of(arm), goal_in(arm.shared)
         named = NamedColumns.of(framing, goal)
         if named.names and "pairs" not in tables:
             raise InputError(
@@ -104,8 +98,8 @@ def stored_claims(results: Results) -> Iterator[Claims]:
         stored = StoredArm(results, progress, partial(by_id, named))
         if named.names:
             claims = _with_named_columns(claims, stored)
-        if arm.table == "outcomes" and stored.old_shards:
-            claims = map(partial(_with_true_target, stored=stored), claims)
+        if arm.table == "outcomes" and progress.unnamed:
+            claims = _with_given_targets(claims, stored)
         yield Claims(claims, framing, goal, stored)
 
 
@@ -122,12 +116,10 @@ def _with_named_columns(claims: Iterable[Claim], stored: StoredArm) -> Iterator[
         yield replace(claim, pair=replace(claim.pair, answers=given.answers, cells=given.cells))
 
 
-def _with_true_target(claim: Claim, stored: StoredArm) -> Claim:
-    """The first release stored a target that it could not spell as what its tokens read."""
-    given = stored.pairs().get(claim.pair.pair_id, claim.pair)
-    if given.target_ids or same_text(given.target or "", claim.pair.target or ""):
-        return claim
-    return replace(claim, pair=replace(claim.pair, target=given.target, target_ids=None))
+def _with_given_targets(claims: Iterable[Claim], stored: StoredArm) -> Iterator[Claim]:
+    for claim in claims:
+        given = stored.pairs().get(claim.pair.pair_id, claim.pair)
+        yield replace(claim, pair=legacy.with_true_target(claim.pair, given, same_text))
 
 
 def _of_outcomes(table: ds.Dataset) -> Iterator[Claim]:

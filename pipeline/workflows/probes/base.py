@@ -16,24 +16,32 @@ from pipeline.analysis.charts import Chart
 from pipeline.analysis.rows import Database, Row
 from pipeline.core.settings import Settings
 from pipeline.engine.requests import Steps
+from pipeline.search.account import Account
 from pipeline.settings.study import Job
 
 if TYPE_CHECKING:
     from pipeline.engine.embeddings import Embeddings
     from pipeline.models.model import Model
     from pipeline.models.source import ModelInfo
-    from pipeline.search.account import Account
+    from pipeline.runtime.runtime import Runtime
 
 
 @dataclass
 class ProbeTask:
     """One text on one model, and what it has cost."""
 
-    model: "Model"
-    embeddings: "Embeddings"
+    runtime: "Runtime"
     ids: list[int]  # the text's
     rng: np.random.Generator
-    account: "Account"
+    account: Account
+
+    @property
+    def model(self) -> "Model":
+        return self.runtime.model
+
+    @property
+    def embeddings(self) -> "Embeddings":
+        return self.runtime.embeddings
 
     def check_fits(self, more: int = 0) -> None:
         """That the text does, with `more` tokens before it."""

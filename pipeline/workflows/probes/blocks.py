@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from pipeline.core.errors import PairError
 from pipeline.core.records import NO_PROMPT, Tokens
 from pipeline.engine.kernels import fast_copy
-from pipeline.methods.common.optimisers import Optimiser
+from pipeline.methods.optimisers import Optimiser
 from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.models.model import Model
 from pipeline.verifier.replay import forward

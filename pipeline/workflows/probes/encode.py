@@ -15,10 +15,11 @@ from pydantic import PositiveFloat, PositiveInt
 from pipeline.analysis.charts import Chart, Lines
 from pipeline.analysis.rows import ARM, Database, Row, arm_namer
 from pipeline.core.errors import PairError
-from pipeline.core.records import Floats, Problem
+from pipeline.core.records import Floats
 from pipeline.core.settings import setting
 from pipeline.engine.requests import Compute, Gradient, Steps, unchanged
-from pipeline.methods.common.optimisers import full_matrix_step
+from pipeline.goals.problem import Problem
+from pipeline.methods.optimisers import full_matrix_step
 from pipeline.settings.study import Lengths
 from pipeline.workflows.probes.base import Probe, ProbeTask
 

@@ -1,33 +1,24 @@
-"""The reachable set of a state: a search for prompts after which the model says something new."""
+"""`reach explore`: the tokens that prompts can make a model say after a state."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import filterfalse
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
 from pipeline.analysis.charts import Chart, Lines
 from pipeline.analysis.rows import ARM, Database, Row, arm_namer
 from pipeline.core.errors import InputError, PairError
-from pipeline.core.records import NO_PROMPT, Problem, Tokens
 from pipeline.core.settings import setting
-from pipeline.engine.requests import Predict, Score, Steps
-from pipeline.methods.auto.seeds import SeedPrompts
-from pipeline.search.prompts import AllowedTokens, TriedPrompts, all_prompts
+from pipeline.engine.requests import Steps
+from pipeline.search.prompts import AllowedTokens
+from pipeline.search.state import SearchState
 from pipeline.settings.study import USUAL_LENGTHS, Job, Lengths
 from pipeline.workflows.probes.base import Probe, ProbeTask
+from pipeline.workflows.probes.reachable_set import AnyNewToken, Thompson, Uniform
 
 if TYPE_CHECKING:
     from pipeline.models.source import ModelInfo
-
-_BATCH = 32
-_BLANK = -1  # in a pattern, where the token to be reached goes
-_PATTERNS = 6  # of seed prompts. One more pattern changes a token of a prompt that worked.
-_DISCOUNT = 0.95  # of the wins and losses in each round, since the easy tokens run out
 
 
 class Explore(Probe):
@@ -79,24 +70,21 @@ class Explore(Probe):
             )
 
     def run(self, task: ProbeTask) -> Steps[list[Row]]:
-        longest, account = max(self.lengths, default=0), task.account
-        task.check_fits(longest)
-        account.limit = self.budget
-        search, swept = _ReachableSetSearch(task), 0
-        yield from search.predict_unprompted()
-        while self.method == "auto" and swept < longest and (yield from search.sweep(swept + 1)):
-            swept += 1
+        from pipeline.search.driver import Driver  # which imports torch
 
-        sample = search.thompson_sampling if self.method == "auto" else search.random_sampling
-        left = [k for k in self.lengths if k > swept]
-        for index, k in enumerate(left):
-            yield from sample(k, account.spent + account.remaining / (len(left) - index))
-        shared = {
-            "lengths": [0, *self.lengths],
-            "exact_up_to": swept,
-            "state_passes": account.spent,
-        }
-        return [row | shared for row in search.found.values()] or [shared]
+        task.check_fits(max(self.lengths, default=0))
+        task.account.allow(self.budget)
+        tokens = AnyNewToken(task)
+        state = SearchState(tokens, task.account, AllowedTokens(task.model.vocabulary.allowed))
+        yield from tokens.predict_unprompted(task.account)
+        method = Thompson(tokens=tokens) if self.method == "auto" else Uniform()
+        driver = Driver(task.runtime, method, state, self.lengths, task.rng)
+        yield from Driver.run([driver])
+        if driver.error:
+            raise PairError(driver.error)
+        shared: Row = {"lengths": [0, *self.lengths], "exact_up_to": max(state.swept, 0)}
+        shared["state_passes"] = task.account.spent
+        return [row | shared for row in tokens.found.values()] or [shared]
 
     @staticmethod
     def charts(database: Database, summary: list[Row]) -> Iterator[Chart]:
@@ -119,125 +107,3 @@ class Explore(Probe):
         plot = Lines(rows, ("passes", "passes"), size, arm_namer(rows), steps=True)
         caption = "As the search goes on, shortest prompts first."
         yield Chart("explore_by_passes", caption, rows, plot)
-
-
-class _ReachableSetSearch:
-    """Prompts come shortest first, so the first to reach a token is the shortest found."""
-
-    def __init__(self, task: ProbeTask) -> None:
-        self.found: dict[int, Row] = {}
-        self._task, self._account, self._rng = task, task.account, task.rng
-        vocabulary = task.model.vocabulary
-        self._allowed = AllowedTokens(vocabulary.allowed)
-        self._problem = task.model.layout.frame(task.ids, [0])
-        blank = np.array([[_BLANK]])
-        self._seeds = SeedPrompts.of(blank, self._problem, vocabulary, self._allowed, task.rng)
-        self._successes: list[Tokens] = []
-        self._ranks = NO_PROMPT  # [vocabulary], with no prompt
-
-    def predict_unprompted(self) -> Steps[None]:
-        prediction = yield from self._account.ask(Predict(self._problem, NO_PROMPT))
-        probabilities = prediction.target[0].cpu().numpy()
-        if not np.isfinite(probabilities).all():
-            raise PairError("The model's output is not a number. If fp16 overflowed, use bf16.")
-        self._ranks = np.argsort(np.argsort(-probabilities, kind="stable"))
-        yield from self._verify(NO_PROMPT[None], probabilities.argmax()[None])
-
-    def sweep(self, k: int) -> Steps[bool]:
-        """Whether it could afford to try every prompt of `k` tokens, and did."""
-        count = int(len(self._allowed) ** k)
-        if count + min(count, len(self._ranks)) > self._account.remaining:
-            return False
-        for prompts in all_prompts(self._allowed.ids, k):
-            if len(prompts) > self._account.remaining:
-                return False
-            yield from self._try(prompts)
-        return not self._account.undecided
-
-    def random_sampling(self, k: int, stop: float) -> Steps[None]:
-        while count := self._batch_size(stop):
-            yield from self._try(self._allowed.draw(self._rng, (count, k)))
-
-    def thompson_sampling(self, k: int, stop: float) -> Steps[None]:
-        """Puts unreached tokens in prompts, and picks each prompt's pattern by Thompson sampling.
-
-        A pattern's chance of giving a new token has a beta posterior, from its wins and losses.
-        """
-        wins, losses = np.ones((2, _PATTERNS + 1))
-        unreached, tried = self._unreached(), TriedPrompts()
-        while count := self._batch_size(stop):
-            patterns = self._rng.beta(wins, losses, (count, len(wins))).argmax(1)
-            prompts = self._propose(patterns, np.fromiter(unreached, np.int64, count), k)
-            won = np.zeros(count, bool)
-            if new := tried.new_rows(prompts):
-                won[new] = yield from self._try(prompts[new])
-            else:
-                yield from self.random_sampling(k, min(stop, self._account.spent + 2 * count))
-            wins, losses = (
-                1 + _DISCOUNT * (record - 1) + np.bincount(patterns, outcome, len(record))
-                for record, outcome in ((wins, won), (losses, ~won))
-            )
-
-    def _unreached(self) -> Iterator[int]:
-        """Tokens that are not yet reached, the likeliest first, round and round."""
-        allowed = self._allowed.ids
-        ranked = allowed[np.argsort(self._ranks[allowed])].tolist()
-        while True:
-            yield from list(filterfalse(self.found.__contains__, ranked)) or ranked
-
-    def _propose(self, patterns: Tokens, tokens: Tokens, k: int) -> Tokens:
-        seeds = self._seeds.of_length(k)
-        prompts = seeds[patterns % len(seeds)]
-        if self._successes and len(rows := np.flatnonzero(patterns == _PATTERNS)):
-            chosen = self._rng.integers(len(self._successes), size=len(rows))
-            prompts[rows] = [np.resize(self._successes[index], k) for index in chosen]
-            prompts[rows, self._rng.integers(k, size=len(rows))] = _BLANK
-        return np.where(prompts == _BLANK, tokens[:, None], prompts)
-
-    def _batch_size(self, stop: float) -> int:
-        """How many prompts to score, if each may need a replay."""
-        return max(min(_BATCH, math.floor((stop - self._account.spent) / 2)), 0)
-
-    def _try(self, prompts: Tokens) -> Steps[Any]:
-        """Whether each prompt gave a token that is new."""
-        scores = yield from self._account.ask(Score(self._problem, prompts))
-        return (yield from self._verify(prompts, scores.top_token))
-
-    def _verify(self, prompts: Tokens, tokens: Tokens) -> Steps[Any]:
-        """Replays a prompt for each new token, and another where that one does not hold."""
-        from pipeline.verifier.replay import Replay  # which imports torch
-
-        untried, won = tokens >= 0, np.zeros(len(tokens), bool)
-        while True:
-            rows = np.flatnonzero(untried & ~np.isin(tokens, list(self.found)))
-            rows = rows[np.unique(tokens[rows], return_index=True)[1]]
-            if not 0 < len(rows) <= self._account.remaining:
-                self._account.undecided += len(rows)
-                return won
-            untried[rows] = False
-            claims = [
-                Replay(replace(self._problem, target=(int(tokens[row]),)), prompts[row])
-                for row in rows
-            ]
-            verdicts = yield from self._account.replay_together(claims)
-            for row, claim, from_batch in zip(rows, claims, verdicts, strict=True):
-                verdict = yield from self._account.confirm(claim, from_batch)
-                if verdict and verdict.reached:
-                    won[row] = True
-                    self._record(claim.problem, prompts[row], verdict.margin)
-
-    def _record(self, problem: Problem, prompt: Tokens, margin: float) -> None:
-        model, (token,) = self._task.model, problem.target
-        self.found[token] = {
-            "state_ids": self._task.ids,
-            "token": model.layout.target_text(problem),
-            "token_id": token,
-            "k": len(prompt),
-            "prompt": model.vocabulary.decode(prompt),
-            "prompt_ids": prompt.tolist(),
-            "margin": margin,
-            "base_rank": int(self._ranks[token]),
-            "passes_to_reach": self._account.spent,
-        }
-        if len(prompt):
-            self._successes.append(prompt)

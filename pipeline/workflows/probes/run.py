@@ -5,10 +5,10 @@ from functools import partial
 from operator import itemgetter
 
 from pipeline.core.errors import InputError
-from pipeline.execution.driver import execute, results_of
 from pipeline.settings.study import Job
 from pipeline.store.inputs import describe_texts
-from pipeline.store.results import ArmProgress, Results
+from pipeline.store.progress import ArmProgress
+from pipeline.store.results import Results, results_of
 from pipeline.workflows.probes.base import Probe
 
 _FEWEST_SHARDS, _LARGEST_SHARD = 16, 64
@@ -26,8 +26,9 @@ def run_probe(
     precision = probe.precision(job)
     results = results_of(job, f"results/{probe.table}")
     # torch takes seconds to import, which a mistake in the settings need not wait for.
-    from pipeline.execution.plan import Experiment, Plan
     from pipeline.models.source import describe
+    from pipeline.workflows.driver import execute
+    from pipeline.workflows.plan import Experiment, Plan
     from pipeline.workflows.probes.work import probe_shard
 
     models = {spec.name: describe(spec, job) for spec in job.models}
@@ -49,6 +50,13 @@ def run_probe(
         precision=precision,
     )
     plan = Plan(
-        job, probe.table, f"{kind}s", models, {name: experiment}, shards, take, itemgetter(0)
+        job,
+        probe.table,
+        f"{kind}s",
+        models,
+        {name: experiment},
+        lambda _: shards,
+        take,
+        itemgetter(0),
     )
-    return results, execute(plan, results)
+    return results, execute(lambda _: plan, results)

@@ -14,8 +14,8 @@ from pipeline.engine.batcher import Batcher
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
-from pipeline.search.group import own_generator
-from pipeline.store.bookmarks import ShardState
+from pipeline.search.driver import own_generator
+from pipeline.store.shard_state import ShardState
 from pipeline.workflows.probes.base import Probe, ProbeTask
 
 _STEP_WIDTH = 16  # about how many sequences a probe asks for in a round
@@ -33,11 +33,10 @@ def probe_shard(
     model, kind, shard = runtime.model, probe.text_column, shard or ShardState()
     tasks = [
         ProbeTask(
-            model,
-            runtime.embeddings,
+            runtime,
             model.vocabulary.encode(text),
             own_generator(seed, name),
-            Account(runtime.traits.band),
+            Account(),
         )
         for name, text in texts
     ]
@@ -55,7 +54,7 @@ def probe_shard(
     rows = [
         arm
         | {"method": label, f"{kind}_id": name, kind: text}
-        | {"seconds": task.account.costs[0].seconds / len(own)}
+        | {"seconds": task.account.seconds[0] / len(own)}
         | row
         for (name, text), task, own in zip(texts, tasks, results, strict=True)
         for row in own
@@ -75,7 +74,7 @@ def _rows(probe: Probe, task: ProbeTask, batcher: Batcher, shard: ShardState) ->
             raise PairError(f"The {probe.text_column} has no tokens under this tokenizer.")
         started = perf_counter()
         (result,) = batcher.map(attempt, np.array([len(task.ids) + 1]))
-        task.account.costs[0].seconds += perf_counter() - started
+        task.account.book(0, 0, perf_counter() - started)
         return (yield from result) if isinstance(result, Generator) else result
     except PairError as error:
         return [{"error": str(error)}]

@@ -1,27 +1,23 @@
 """What a study's next run would take, worked out with no weights, no Ray and nothing written."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-import pyarrow.compute as pc
-
-from pipeline.execution.driver import results_of
-from pipeline.execution.plan import Plan
-from pipeline.methods.registry import searches_of
+from pipeline.core.errors import PairError
+from pipeline.core.records import Pair
+from pipeline.execution.unit import WorkUnit
 from pipeline.models.loading import has_gpu
 from pipeline.models.precision import weight_bytes
+from pipeline.models.source import ModelInfo
 from pipeline.search.method import Search
 from pipeline.settings.study import Study
-from pipeline.settings.study_file import default_out
-from pipeline.store.bookmarks import Depth
-from pipeline.store.footer import ShardFile
+from pipeline.store.due import work_due
 from pipeline.store.manifest import Arm
-from pipeline.store.results import ArmProgress, Results
-from pipeline.store.schema import input_column
 from pipeline.store.writer import preview
-from pipeline.workflows.study.plan import plan_study
-from pipeline.workflows.study.run import pairs_of
-from pipeline.workflows.study.searches import most_passes
+from pipeline.workflows.precision import auto_precisions, usual_precision
+from pipeline.workflows.study.run import checked
+from pipeline.workflows.units import StoredUnits
 
 
 @dataclass(frozen=True)
@@ -35,49 +31,49 @@ class Estimate:
 
 
 def estimate(study: Study) -> list[Estimate]:
-    searches = {each.label: each for each in searches_of(study)}
-    pairs = pairs_of(study)
-    results, gpus = results_of(study, default_out(study.pairs)), study.gpus_per_worker
-    plan = plan_study(study, list(searches.values()), pairs, results)
+    """It goes through the very units of work that the run would hand out."""
+    planner, results = checked(study)
+    plan, gpus = planner.plan(results), study.gpus_per_worker
     on_gpu = has_gpu() if gpus is None else gpus > 0
-    manifest = plan.manifest(results.manifest(), lambda: on_gpu)
+    manifest = plan.manifest(auto_precisions(plan, results, lambda m: usual_precision(m, on_gpu)))
     preview(results, manifest)
-    price = 1 + max(len(pair.answers) for pair in pairs) if study.answers_column else 1
-    estimates = []
-    for progress in results.scan(manifest.arms):
-        arm, model = progress.arm, plan.models[progress.arm.model]
+    units = StoredUnits(plan, results.scan(manifest.arms), results, lambda: on_gpu)
+    due, estimates = units.shards_due(), []
+    for index, arm in enumerate(manifest.arms):
+        model, search = plan.models[arm.model], planner.searches[arm.method].at(arm.depth)
         size = weight_bytes(
             model.config, arm.precision, trust_remote_code=study.trust_remote_code, on_gpu=on_gpu
         )
-        search, due = searches[arm.method].at(arm.depth), progress.due(study.retry_errors)
-        costs = list(_costs(plan, progress, results, search, most_passes(search, model, price)))
-        estimates.append(Estimate(arm, len(due), len(costs), round(sum(costs)), *size))
+        shards = [key for key in due if key.arm == index]
+        built = (units.build(key) for shard in shards for key in units.units_of(shard))
+        costs = [cost for unit in built for cost in _costs(unit, arm, search, model)]
+        estimates.append(Estimate(arm, len(shards), len(costs), round(sum(costs)), *size))
     return estimates
 
 
-def _costs(
-    plan: Plan, progress: ArmProgress, results: Results, search: Search, most: int
-) -> Iterator[float]:
-    """The most that each pair may yet take, of those that can gain."""
-    for shard in progress.due(plan.job.retry_errors):
-        stored = progress.stored.get(shard)
-        yield from [most] * (len(plan.shards[shard]) - (stored.bookmarks.total() if stored else 0))
-        if stored and (file := results.shard_file(progress.arm.file(shard))):
-            yield from _costs_of_going_on(file, progress.arm, search, most, plan.job.retry_errors)
-
-
-def _costs_of_going_on(
-    file: ShardFile, arm: Arm, search: Search, most: int, retry_errors: bool
-) -> Iterator[float]:
-    key, config = input_column(file.columns), search.config
-    rows = file.read(key, "passes", "reached", "prompt_length")
-    rows = rows.append_column("least", pc.if_else(rows["reached"], rows["prompt_length"], 2**30))
-    totals = rows.group_by(key).aggregate([("passes", "sum"), ("least", "min")])
-    bookmarks = file.footer(arm).bookmarks
-    for pair in totals.to_pylist():
-        mark, spent = bookmarks[str(pair[key])], pair["passes_sum"]
-        missed = (k for k in config.lengths if k < pair["least_min"] and key == "pair_id")
-        added = len(set(missed).difference(mark.depth.lengths))
-        if (added and not mark.failed) or mark.is_behind(Depth(config.budget), retry_errors):
-            limit = config.budget_with(added, spent) if config.budget else most
-            yield max(limit - spent, 0)
+def _costs(unit: WorkUnit, arm: Arm, search: Search, model: ModelInfo) -> Iterator[float]:
+    """The most that each input may yet take, of those that would be searched."""
+    state, seen = unit.state, set()
+    tokens = len(model.vocabulary.allowed)
+    # A budget may cut one pair's sweep short of another's, and so may an earlier run.
+    shared = 0 if arm.budget else search.method.shared_passes(tokens, arm.lengths)
+    for each in unit.inputs:
+        name, price = (
+            (each.pair_id, 1 + len(each.answers)) if isinstance(each, Pair) else (str(each), 1)
+        )
+        rows, closing = state.rows_of(name), search.closing_replays * price
+        due = work_due(arm.asked, state.bookmarks.get(name), state.retry_errors, rows, closing)
+        if not due or not due.budget:
+            continue
+        most = (
+            due.budget - sum(row["passes"] for row in rows)
+            if arm.budget
+            else search.most_passes(model, price)
+        )
+        if shared and isinstance(each, Pair) and not rows:
+            with suppress(PairError):
+                problem = model.layout.pose(each, search.goal)
+                forwards = problem.before, problem.after, *sorted({a[:-1] for a in problem.answers})
+                most -= shared * price * (forwards in seen)
+                seen.add(forwards)
+        yield max(most, 0)

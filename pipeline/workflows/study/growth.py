@@ -1,8 +1,10 @@
 """A study's pairs are all that it has been given so far, in the order in which they joined it."""
 
+import json
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 import pyarrow as pa
@@ -11,18 +13,21 @@ import pyarrow.parquet as pq
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import Tokens
+from pipeline.core.text import plain
+from pipeline.pairs.columns import find_column
 from pipeline.pairs.parse import Pairs
 from pipeline.store.folder import PAIRS
 from pipeline.store.manifest import Addition
+from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 
 log = logging.getLogger(__name__)
 
 
-def with_stored_pairs(given: Pairs, last: Addition, results: Results) -> Pairs:
-    """The stored pairs, and then those of the given ones that are new."""
+def with_stored_pairs(given: Pairs, last: Addition, results: Results) -> tuple[Pairs, list[int]]:
+    """The stored pairs and then the new ones, with the rows of those that are no longer given."""
     if len(given) >= last.rows and _first(given, last.rows).digest() == last.pairs:
-        return given
+        return given, []
     stored = _stored(given, last, results)
     contents = _contents(given), _contents(stored)
     if given.numbered:
@@ -38,14 +43,52 @@ def with_stored_pairs(given: Pairs, last: Addition, results: Results) -> Pairs:
             "their ids. To add pairs, give them in one file with the earlier ones. For a new "
             "study, give another --out."
         )
-    if len(absent):
-        log.warning(
-            "Stored pairs that are no longer given, and stay in the study: %d.", len(absent)
-        )
     order = np.concatenate([places, new])
     order[absent] = len(given) + np.arange(len(absent))
     table = _stacked(given.table, stored.table.take(absent)).take(order)
-    return replace(given, table=table.combine_chunks())
+    return replace(given, table=table.combine_chunks()), absent.tolist()
+
+
+def with_stored_columns(table: pa.Table, results: Results) -> pa.Table:
+    """With any of the user's columns that only the stored pairs have."""
+    if not (data := results.read(PAIRS)):
+        return table
+    file = pq.ParquetFile(pa.BufferReader(data))
+    for name in (n for n in file.schema_arrow.names if not find_column(table.column_names, [n])):
+        stored = file.read(["pair_id", name])
+        table = table.append_column(
+            name, stored[name].take(pc.index_in(table["pair_id"], stored["pair_id"]))
+        )
+    return table
+
+
+def never_begun(
+    absent: list[int],
+    pairs: Pairs,
+    shards: Sequence[Sequence[int]],
+    arms: Sequence[ArmProgress],
+    results: Results,
+) -> frozenset[int]:
+    """Those of the rows that no arm has results for. They are taken back; the rest stay."""
+    left = set(absent)
+    for shard, progress in product(range(len(shards) if left else 0), arms):
+        if not (rows := sorted(left.intersection(shards[shard]))):
+            continue
+        if shard in progress.damaged:
+            left.difference_update(rows)
+        elif shard in progress.stored and (file := results.shard_file(progress.arm.file(shard))):
+            begun = set(file.read("pair_id")["pair_id"].to_pylist())
+            ids = pairs.table["pair_id"].take(rows).to_pylist()
+            left.difference_update(
+                row for row, name in zip(rows, ids, strict=True) if name in begun
+            )
+    if staying := len(absent) - len(left):
+        log.warning("Stored pairs that are no longer given, and stay in the study: %d.", staying)
+    if left:
+        log.warning(
+            "Pairs that are no longer given, have no results and are left out: %d.", len(left)
+        )
+    return frozenset(left)
 
 
 def _first(pairs: Pairs, rows: int) -> Pairs:
@@ -104,13 +147,21 @@ def _changed(given: Pairs, row: int, count: int, results: Results) -> InputError
 
 
 def _stacked(given: pa.Table, absent: pa.Table) -> pa.Table:
-    """The user's own columns are the given file's."""
-    columns = [_as(absent, field) for field in given.schema]
-    return pa.concat_tables([given, pa.table(columns, schema=given.schema)])
-
-
-def _as(table: pa.Table, field: pa.Field) -> pa.ChunkedArray | pa.Array:
-    try:
-        return table[field.name].cast(field.type)
-    except (KeyError, pa.ArrowException):
-        return pa.nulls(len(table), field.type)
+    """In the given file's columns. One whose type has changed gets a type that holds both."""
+    columns = []
+    for name in given.column_names:
+        found = find_column(absent.column_names, [name])
+        parts = [
+            pa.table({name: given[name]}),
+            pa.table({name: absent[found] if found else pa.nulls(len(absent))}),
+        ]
+        try:
+            columns.append(pa.concat_tables(parts, promote_options="permissive")[name])
+        except pa.ArrowException:
+            cells = (cell for part in parts for cell in part[name].to_pylist())
+            columns.append(
+                pa.array(
+                    [c if c is None or isinstance(c, str) else json.dumps(plain(c)) for c in cells]
+                )
+            )
+    return pa.table(columns, given.column_names)

@@ -1,95 +1,187 @@
-"""The plan of a reachability study, given what its folder already holds."""
+"""`reach run`: a study's checks, which need nothing stored, and its plan, given what is."""
 
+import logging
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
+from typing import Any
 
+from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
-from pipeline.execution.plan import Experiment, Plan
-from pipeline.models.source import ModelInfo
+from pipeline.core.settings import SettingError
+from pipeline.models.source import ModelInfo, describe
 from pipeline.pairs.parse import Pairs
+from pipeline.pairs.token_ids import check_ids
 from pipeline.search.method import Search
 from pipeline.search.shard import search_shard
+from pipeline.search.universal import split_by_state, universal_shard
 from pipeline.settings.study import Study
-from pipeline.store.bookmarks import Depth
+from pipeline.store.due import Depth
+from pipeline.store.folder import PAIRS
 from pipeline.store.recovery import begun_arms
-from pipeline.store.results import PAIRS, Results
-from pipeline.workflows.study.checks import refuse_outdated_rows
-from pipeline.workflows.study.growth import with_stored_pairs
+from pipeline.store.results import Results
+from pipeline.workflows.audit.claims import framing_of, job_of, spec_of
+from pipeline.workflows.plan import Experiment, Plan
+from pipeline.workflows.precision import usual_precision
+from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
 from pipeline.workflows.study.questions import warn_of_questions
-from pipeline.workflows.study.searches import (
-    checked_models,
-    fixed_settings,
-    most_passes,
-    provenance_of,
-    question_of,
-)
-from pipeline.workflows.study.sharding import cut_into_parts, cut_into_shards
-from pipeline.workflows.study.universal import plan_universal
+from pipeline.workflows.study.sharding import cut_into_shards, cut_into_units
+
+log = logging.getLogger(__name__)
 
 _FIRST_VALUES = ("pairs", "lengths", "shard_size")  # which a study's later steps leave as they are
+_UNIVERSAL_BUDGET, _LEAST_UNIVERSAL_BUDGET = 6000, 20  # beside the replays
 
 
-def plan_study(study: Study, searches: list[Search], pairs: Pairs, results: Results) -> Plan:
-    if study.holdout is None:
-        plan, pairs = _plan_for_each_pair(study, searches, pairs, results)
-        refuse_outdated_rows(plan, pairs, results)
-    else:
-        plan = plan_universal(study, searches, pairs, results)
-    for model in plan.models.values():
-        warn_of_questions(pairs, model, study)
-    return plan
+class Planner:
+    def __init__(self, study: Study, searches: list[Search], pairs: Pairs) -> None:
+        self._study, self._pairs = study, pairs
+        self.searches = {search.label: search for search in searches}
+        is_universal = study.holdout is not None
+        experiment = self._for_all_pairs if is_universal else self._for_each_pair
+        self._experiments = {search.label: experiment(search) for search in searches}
+        self._models = {spec.name: describe(spec, study) for spec in study.models}
+        for name, model in self._models.items():
+            check_ids(pairs, model.vocabulary, name)
+            for search in searches:
+                search.check(model)
+            warn_of_questions(pairs, model, study)
+
+    def plan(self, results: Results) -> Plan:
+        if self._study.holdout is not None:
+            return self._universal_plan(results)
+        study, pairs, absent = self._study, self._pairs, list[int]()
+        arms = [arm for arm in begun_arms(results) if arm.table == "outcomes"]
+        shared = self._question | {"lengths": list(study.lengths), "shard_size": study.shard_size}
+        earlier = max((arm.additions for arm in arms), key=len, default=())
+        if arms:
+            first = {name: arms[0].shared[name] for name in _FIRST_VALUES}
+            shared |= first | {"shard_size": study.shard_size or first["shard_size"]}
+        if arms and arms[0].shared == shared:  # Any other study is refused, for what has changed.
+            pairs, absent = with_stored_pairs(pairs, earlier[-1], results)
+        else:
+            earlier = ()
+        additions, shards = cut_into_shards(pairs, earlier, study.shard_size, study.batch_tokens)
+        if not arms:
+            shared |= {"pairs": additions[0].pairs, "shard_size": additions[0].shard_size}
+        stored = results.scan(arms) if arms else []
+        plan = Plan(
+            job=study,
+            table="outcomes",
+            unit="pairs",
+            models=self._models,
+            experiments=self._experiments,
+            shards=lambda _: shards,
+            take=pairs.take,
+            name_of=attrgetter("pair_id"),
+            shared=shared,
+            files={PAIRS: with_stored_columns(pairs.table, results) if earlier else pairs.table},
+            additions=additions,
+            stored=stored,
+            withdrawn=never_begun(absent, pairs, shards, stored, results),
+        )
+        _refuse_outdated_rows(plan, pairs, results)
+        return plan
+
+    def _universal_plan(self, results: Results) -> Plan:
+        """An arm has one shard, whose inputs are its lengths."""
+        study, table = self._study, self._pairs.table
+        arms = [arm for arm in begun_arms(results) if arm.table == "universal"]
+        shared = self._question | {"pairs": self._pairs.digest(), "holdout": study.holdout}
+        if arms and arms[0].shared["pairs"] != shared["pairs"]:
+            raise InputError(
+                f"{results.root.name} holds a universal prompt for other pairs, or for these in "
+                "another order. Give the same file, or another --out."
+            )
+        return Plan(
+            job=study,
+            table="universal",
+            unit="lengths",
+            models=self._models,
+            experiments=self._experiments,
+            shards=lambda depth: [(0, *depth.lengths)],
+            take=list,
+            name_of=str,
+            shared=shared,
+            files={PAIRS: with_stored_columns(table, results) if arms else table},
+            stored=results.scan(arms) if arms else [],
+        )
+
+    @property
+    def _question(self) -> dict[str, Any]:
+        """What all of a table's arms must agree on. File names hold its hash, so a newer setting
+        stands here only where it is used.
+        """
+        study = self._study
+        goal = study.goal.model_dump(mode="json", exclude_defaults=True)
+        return {"seed": study.seed, "typed_only": study.typed_only} | study.framing.identity | goal
+
+    def _for_each_pair(self, search: Search) -> Experiment:
+        def cut(
+            pairs: Sequence[Pair], model: ModelInfo, depth: Depth, gpu: bool
+        ) -> list[list[int]]:
+            passes = search.method.usual_share * search.at(depth).most_passes(model)
+            return cut_into_units(pairs, model.config, max(depth.lengths, default=0), passes, gpu)
+
+        return self._experiment(
+            search, work=partial(search_shard, search), depth=search.depth, cut=cut
+        )
+
+    def _for_all_pairs(self, search: Search) -> Experiment:
+        train, test = split_by_state(
+            list(self._pairs), self._study.holdout or 0.0, self._study.seed
+        )
+        if search.method.projects:
+            raise SettingError(("methods",), f"{search.name} serves one pair at a time. Use soft.")
+        budget, replays = search.depth.budget, 2 * sum(1 + len(p.answers) for p in (*train, *test))
+        if budget and not search.has_own_budget:
+            budget = _UNIVERSAL_BUDGET + replays
+        if budget and budget < (least := replays + _LEAST_UNIVERSAL_BUDGET):
+            problem = f"{budget} passes do not cover a search and the replay of every pair."
+            raise SettingError(("budget",), f"{problem} Give at least {least:,}.")
+        return self._experiment(
+            search,
+            work=partial(universal_shard, search, {"train": train, "test": test}),
+            depth=Depth(budget, search.depth.lengths),
+            cut=lambda lengths, *_: [[index] for index in range(len(lengths))],
+        )
+
+    def _experiment(self, search: Search, **how: Any) -> Experiment:
+        fixed = {"name": search.name, "budget": search.depth.budget, "echo": search.echo}
+        fixed |= {"seed": search.seed} if search.seed != self._study.seed else {}
+        fixed |= {} if search.overlap else {"overlap": False}
+        provenance = {"method version": str(search.method.version)}
+        return Experiment(search.method, fixed, provenance=provenance, **how)
 
 
-def _plan_for_each_pair(
-    study: Study, searches: list[Search], pairs: Pairs, results: Results
-) -> tuple[Plan, Pairs]:
-    """With all of the study's pairs, of which the given ones may be only some."""
-    models = checked_models(study, searches, pairs)
-    arms = [arm for arm in begun_arms(results) if arm.table == "outcomes"]
-    shared = question_of(study) | {"lengths": list(study.lengths), "shard_size": study.shard_size}
-    earlier = max((arm.every_addition for arm in arms), key=len, default=())
-    if arms:
-        first = {name: arms[0].shared[name] for name in _FIRST_VALUES}
-        shared |= first | {"shard_size": study.shard_size or first["shard_size"]}
-    if arms and arms[0].shared == shared:  # Any other study is refused, for what it has changed.
-        pairs = with_stored_pairs(pairs, earlier[-1], results)
-    else:
-        earlier = ()
-    additions, shards = cut_into_shards(pairs, earlier, study.shard_size, study.batch_tokens)
-    if not arms:
-        shared |= {"pairs": additions[0].pairs, "shard_size": additions[0].shard_size}
-    experiments = {search.label: _experiment(search, study) for search in searches}
-    plan = Plan(
-        job=study,
-        table="outcomes",
-        unit="pairs",
-        models=models,
-        experiments=experiments,
-        shards=shards,
-        take=pairs.take,
-        name_of=attrgetter("pair_id"),
-        shared=shared,
-        files={PAIRS: pairs.table},
-        additions=additions,
-        stored=results.scan(arms) if arms else (),
-    )
-    return plan, pairs
-
-
-def _experiment(search: Search, study: Study) -> Experiment:
-    return Experiment(
-        search.method,
-        fixed_settings(search, study),
-        partial(search_shard, search),
-        depth=search.config.depth,
-        cut=partial(_parts, search),
-        provenance=provenance_of(search),
-    )
-
-
-def _parts(
-    search: Search, pairs: Sequence[Pair], model: ModelInfo, depth: Depth, on_gpu: bool
-) -> list[list[int]]:
-    passes = search.method.usual_share * most_passes(search.at(depth), model)
-    return cut_into_parts(pairs, model.config, max(depth.lengths, default=0), passes, on_gpu)
+def _refuse_outdated_rows(plan: Plan, pairs: Pairs, results: Results) -> None:
+    """Rows that an earlier release got wrong must not stand beside new ones."""
+    # A study that differs in what its arms share is refused for that, and not here.
+    stored = [each for each in plan.stored if each.arm.shared == plan.shared]
+    if not results.manifest() and results.root.is_folder():
+        # Without study.json, a run keeps the files that bear its own arms' names.
+        autos = (
+            {n: usual_precision(m, gpu) for n, m in plan.models.items()} for gpu in (False, True)
+        )
+        stored = results.scan(
+            {a.stem: a for each in autos for a in plan.manifest(each).arms}.values()
+        )
+    by_id, lines = cache(lambda: {pair.pair_id: pair for pair in pairs}), []
+    for progress in (each for each in stored if each.unnamed):
+        arm = progress.arm
+        try:
+            model = plan.models.get(arm.model) or describe(
+                spec := spec_of(arm),
+                job_of(spec, framing_of(arm), trust_remote_code=plan.job.trust_remote_code),
+            )
+        except InputError as error:
+            log.warning("An earlier release's rows for %s cannot be checked. %s", arm.model, error)
+        else:
+            lines += results.outdated_rows(progress, by_id(), model)
+    if lines:
+        raise InputError(
+            f"{results.root.name} holds rows from an earlier release that would now come out "
+            "otherwise:\n" + "\n".join(lines) + "\nTo redo them, delete these files or move them "
+            "out of the folder, and run the study again; all other shards are kept. To leave "
+            "them as they are, give another --out."
+        )

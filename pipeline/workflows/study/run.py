@@ -1,25 +1,32 @@
-"""Runs a study to its end, or from wherever an earlier run of it stopped."""
+"""Runs a study to its end, from wherever an earlier run of it stopped."""
 
-from pipeline.execution.driver import execute, results_of
+from typing import TYPE_CHECKING
+
 from pipeline.methods.registry import searches_of
-from pipeline.pairs.parse import Pairs
 from pipeline.pairs.read import read_pairs
 from pipeline.settings.study import Study
 from pipeline.settings.study_file import default_out
-from pipeline.store.results import ArmProgress, Results
+from pipeline.store.progress import ArmProgress
+from pipeline.store.results import Results, results_of
+
+if TYPE_CHECKING:
+    from pipeline.workflows.study.plan import Planner
 
 
-def pairs_of(study: Study) -> Pairs:
-    framing, goal = study.framing, study.goal
-    return read_pairs(study.pairs, add_space=study.add_space, framing=framing, goal=goal)
+def checked(study: Study) -> tuple["Planner", Results]:
+    searches = searches_of(study)
+    pairs = read_pairs(
+        study.pairs, add_space=study.add_space, framing=study.framing, goal=study.goal
+    )
+    results = results_of(study, default_out(study.pairs))
+    # torch takes seconds to import, which a mistake in the settings or pairs need not wait for.
+    from pipeline.workflows.study.plan import Planner
+
+    return Planner(study, searches, pairs), results
 
 
 def complete(study: Study) -> tuple[Results, list[ArmProgress]]:
-    searches = searches_of(study)
-    pairs = pairs_of(study)
-    results = results_of(study, default_out(study.pairs))
-    # torch takes seconds to import, which a mistake in the settings or pairs need not wait for.
-    from pipeline.workflows.study.plan import plan_study
+    planner, results = checked(study)
+    from pipeline.workflows.driver import execute
 
-    plan = plan_study(study, searches, pairs, results)
-    return results, execute(plan, results)
+    return results, execute(planner.plan, results)

@@ -1,4 +1,4 @@
-"""How a study is cut into shards, which are files, and a shard into parts, which workers take."""
+"""How a study is cut into shards, which are files, and a shard into units, which workers take."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,21 +36,21 @@ def cut_into_shards(
     return tuple(additions), shards
 
 
-def cut_into_parts(
+def cut_into_units(
     pairs: Sequence[Pair], config: Any, longest: int, passes: float, on_gpu: bool
 ) -> list[list[int]]:
     """Runs of whole states, for a search of about so many `passes` on a model of this `config`."""
     most = passes_in_minutes(_parameters(config), 1, on_gpu) / max(passes, 1)  # tokens
-    parts: list[list[int]] = []
+    units: list[list[int]] = []
     room = 0.0
     for rows in rows_by_state(pairs):
         tokens = sum(longest + _tokens(pairs[row]) for row in rows)
-        if tokens > room or not parts:
-            parts.append([])
+        if tokens > room or not units:
+            units.append([])
             room = most
-        parts[-1] += rows
+        units[-1] += rows
         room -= tokens
-    return parts
+    return units
 
 
 def _usual_size(states: list[list[int]], batch_tokens: int | None) -> int:

@@ -1,5 +1,6 @@
 """One pair, in this process, with nothing written: for a notebook."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -7,19 +8,22 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import Outcome, Pair
-from pipeline.execution.worker import Worker
+from pipeline.execution.executor import Executor
 from pipeline.methods.registry import searches_of
-from pipeline.models.loading import has_gpu, precision_of
-from pipeline.models.source import describe
+from pipeline.models.loading import has_gpu
+from pipeline.models.source import Source, describe
 from pipeline.pairs.columns import find_column
 from pipeline.pairs.named import NamedColumns
 from pipeline.pairs.parse import ParsedColumns
 from pipeline.pairs.tables import read_in_memory
 from pipeline.search.method import Method
 from pipeline.search.shard import search_shard
-from pipeline.settings.study import Study
+from pipeline.settings.study import ExecutionConfig, Study
+from pipeline.store.footer import ties_in_words
+from pipeline.workflows.precision import measured_precision
 from pipeline.workflows.study.questions import warn_of_questions
-from pipeline.workflows.study.searches import most_passes
+
+log = logging.getLogger(__name__)
 
 _LISTS = {"among": "rivals", "any_of": "accepted"}  # the columns that they stand for
 
@@ -55,13 +59,19 @@ def solve(
     if sweep or len(study.precision) > 1:
         raise InputError("`solve` takes one precision and no sweep. Call it once for each.")
     described = describe(study.models[0], study)
-    search.method.check(described)
-    most_passes(search, described)
+    search.check(described)
     warn_of_questions([pair], described, study)
-    on_gpu = study.gpus_per_worker != 0 and has_gpu()
-    worker = _worker(on_gpu, study.batch_tokens)
+    executor, autos = _executor(study.gpus_per_worker != 0 and has_gpu(), study.batch_tokens)
+    worker, source, precision = executor.worker, described.source, str(study.precision[0])
     try:
-        runtime = worker.hold(described.source, precision_of(described, study.precision[0], on_gpu))
+        if precision == "auto" and not source.precision:
+            precision = autos[source] = autos.get(source) or measured_precision(described, executor)
+        runtime = worker.hold(source, source.precision or precision)
+        if runtime.checked.spoils_choices:
+            log.warning(
+                "%s",
+                ties_in_words(source.name, runtime.model.precision, f"{runtime.checked.ties:.0%}"),
+            )
         table = runtime.run(search_shard(search, runtime, [pair]))["outcomes"]
         del runtime
     except BaseException:  # Ctrl-C in a notebook leaves a search half done.
@@ -101,5 +111,7 @@ def _pair_of(state: str, target: str, cells: dict[str, Any], study: Study) -> Pa
 
 
 @lru_cache(maxsize=1)
-def _worker(on_gpu: bool, batch_tokens: int | None) -> Worker:
-    return Worker(on_gpu, batch_tokens)
+def _executor(on_gpu: bool, batch_tokens: int | None) -> tuple[Executor, dict[Source, str]]:
+    """With what `auto` has come to mean for each stored model."""
+    settings = ExecutionConfig(workers=0, gpus_per_worker=int(on_gpu), batch_tokens=batch_tokens)
+    return Executor(settings), {}

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from pipeline.engine.embeddings import Embeddings
-from pipeline.methods.common.optimisers import Optimiser
+from pipeline.methods.optimisers import Optimiser
 from pipeline.models.architectures import architecture_of, blocks_of
+from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.workflows.probes import embeddings
 from pipeline.workflows.probes.base import ProbeTask
@@ -21,11 +22,10 @@ every_shape = pytest.mark.parametrize("shape", ["gpt2", "gpt_neox", "llama"])
 
 def task_of(model):
     return ProbeTask(
-        model,
-        Embeddings(model),
+        Runtime(model),
         model.vocabulary.encode(SENTENCE),
         np.random.default_rng(0),
-        Account(0),
+        Account(),
     )
 
 
@@ -76,7 +76,7 @@ def test_descent_recovers_a_sentence_through_an_invertible_mlp(model):
     task = task_of(model)
     blocks = FirstBlocks(Invert(), task)
     truth = blocks.embed(task.ids[:5])
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         size, layer = truth.numel(), torch.nn.Linear
         mlp = torch.nn.Sequential(
@@ -113,7 +113,7 @@ def test_the_first_blocks_give_the_models_own_hidden_state_and_logits(shape, bos
 @pytest.mark.slow
 def test_invert_recovers_a_sentence_through_one_untrained_gpt2_block(probe):
     model = tiny.model()
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model.network.config.initializer_range = 0.02  # as GPT-2 starts
         network = type(model.network)(model.network.config).eval().requires_grad_(False)

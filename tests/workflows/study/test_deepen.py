@@ -12,11 +12,11 @@ import pytest
 
 from pipeline import InputError, Study, load_outcomes, load_study, run_study
 from pipeline.execution import worker
-from pipeline.execution.parts import Parts
 from pipeline.store import writer
 from pipeline.store.results import Results
 from pipeline.workflows.study import sharding
 from pipeline.workflows.study.estimate import estimate
+from pipeline.workflows.units import StoredUnits
 from tests import tiny
 from tests.rows import assert_no_worse, assert_same_outcomes, keyed, rows_of, shard_files
 
@@ -192,7 +192,7 @@ def stop_after(monkeypatch, owner, name, calls):
 def test_a_step_that_was_only_begun_can_be_taken_back(run, out, monkeypatch, reach):
     run()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        stop_after(patch, Parts, "commit", 1)
+        stop_after(patch, StoredUnits, "commit", 1)
         run(budget=50)
     assert reach("status", out).status == 1
     files = shard_files(out)
@@ -230,7 +230,7 @@ def test_a_long_search_is_saved_as_it_goes_and_resumes_from_there(run, out, monk
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(worker, "_SAVE_EVERY", 0)
         patch.setattr(worker, "_TELL_EVERY", 0)
-        stop_after(patch, Parts, "commit", 25)
+        stop_after(patch, StoredUnits, "commit", 25)
         run(**settings)
     before = keyed(out)
     assert 20 < max(spent(before).values()) < 250

@@ -9,9 +9,9 @@ import torch
 from pipeline import InputError, Study, run_study
 from pipeline.core.records import Pair
 from pipeline.execution import worker
-from pipeline.execution.parts import Parts
 from pipeline.runtime.runtime import Runtime
-from pipeline.universal.split import split_by_state
+from pipeline.search.universal import split_by_state
+from pipeline.workflows.units import StoredUnits
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -108,9 +108,9 @@ def test_a_long_search_is_saved_between_its_spells(run, monkeypatch):
     monkeypatch.setattr(Runtime, "passes_to_save_after", lambda *_: 0)
     monkeypatch.setattr(worker, "_SAVE_EVERY", 0)
     monkeypatch.setattr(worker, "_TELL_EVERY", 0)
-    commit, marks = Parts.commit, []
+    commit, marks = StoredUnits.commit, []
     monkeypatch.setattr(
-        Parts, "commit", lambda *a: marks.extend(a[2].bookmarks.values()) or commit(*a)
+        StoredUnits, "commit", lambda *a: marks.extend(a[2].bookmarks.values()) or commit(*a)
     )
     summary, rows = run(target="qj", position="before", lengths=[2], budget=1200)
     assert summary.complete and any(mark.unfinished for mark in marks)

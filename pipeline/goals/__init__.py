@@ -1,0 +1,1 @@
+"""What counts as reached. A new goal is a file here and a line in `registry.GOALS`."""

@@ -1,0 +1,86 @@
+"""What every goal is: its settings, its wording, and two separate readings of the same rule.
+
+`score` guides the search, on the device and for many candidates at once. `check` decides a replay,
+in plain Python. They share no arithmetic, so that a slip in one is caught by the other.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from pydantic import NonNegativeFloat
+
+from pipeline.core.records import Ids
+from pipeline.core.settings import Settings, setting
+
+# Of torch. A goal uses only its methods, since reading results must not wait for that import.
+Tensor: TypeAlias = Any
+
+
+class ScoredAnswers(NamedTuple):
+    """How the answers fare after each candidate: [candidates, answers], with the target first."""
+
+    loss: Tensor  # the method's objective, as a mean over the answer's tokens
+    log_likelihood: Tensor
+    margin: Tensor  # the least, over its tokens, by which a token's logit leads all others
+    padding: Tensor  # true where a pair with fewer answers repeats its last
+
+
+class ReplayedAnswer(NamedTuple):
+    """How one answer fared in a replay: a number for each of its tokens."""
+
+    losses: Sequence[float]  # cross-entropies
+    margins: Sequence[float]
+
+
+class Goal(Settings):
+    """A subclass's fields are settings of a study, and using one of them chooses that goal."""
+
+    kind: ClassVar[str]  # its name in the column `goal`
+    wording: ClassVar[str]  # what a prompt that reaches it does to the model, which stands at {}
+    wants_target: ClassVar[bool] = True  # whether showing the model the target is likely to help
+    needs_target: ClassVar[bool] = False  # whether the model must write every token of the target
+    needs_answers: ClassVar[bool] = False  # whether each pair must list another answer
+
+    min_margin: NonNegativeFloat = setting(0.0, "Reached only with at least this margin.")
+
+    @abstractmethod
+    def score(self, answers: ScoredAnswers) -> tuple[Tensor, Tensor]:
+        """[candidates] each: the loss to lower, and the margin by which the goal is met."""
+
+    @abstractmethod
+    def check(self, answers: Sequence[ReplayedAnswer]) -> tuple[float, int | None]:
+        """The margin, and the index of any answer that the column `answer` should name."""
+
+    @property
+    def column(self) -> str | None:
+        """The pairs' column that lists further answers."""
+        return None
+
+    @property
+    def name(self) -> str:
+        """As the column `goal` gives it."""
+        name = " ".join(filter(None, (self.kind, self.column)))
+        return f"{name}, min_margin {self.min_margin:g}" if self.min_margin else name
+
+    def achievement(self, model: str) -> str:
+        phrase = self.wording.format(model)
+        return (
+            f"{phrase} by a margin of at least {self.min_margin:g}" if self.min_margin else phrase
+        )
+
+    def others(self, target: Ids, listed: Sequence[Ids]) -> tuple[Ids, ...]:
+        """The answers to score beside the target. Raises `PairError` if they make no sense."""
+        return tuple(answer for answer in dict.fromkeys(listed) if answer != target)
+
+    def accepted(self, answers: tuple[Ids, ...]) -> tuple[Ids, ...]:
+        """The answers that a prompt could give away by repeating them."""
+        return answers[:1]
+
+    def margin_terms(self, answers: tuple[Ids, ...]) -> int:
+        """How many positions' logits add up to a margin, each with its own rounding."""
+        return 1
+
+
+def softplus(values: Tensor) -> Tensor:
+    return values.logaddexp(values.new_zeros(()))

@@ -1,0 +1,65 @@
+"""A pair and its goal, as one model's tokens."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pipeline.core.records import Ids
+from pipeline.goals.goal import Goal
+from pipeline.goals.say import Say
+
+SAY = Say()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A pair as one model sees it: `before + prompt + after` should produce `target`."""
+
+    before: Ids
+    after: Ids
+    target: Ids
+    # The state's own tokens. They stand within `before` or `after`, unless a chat template changes
+    # its text or the tokenizer joins that text to the template's.
+    state: Ids = ()
+    decoder_prefix: Ids = ()  # what an encoder-decoder model's decoder starts from
+    message: str | None = None  # in a chat, the state's text as the template was given it
+    goal: Goal = SAY
+    others: tuple[Ids, ...] = ()  # the answers that the goal scores beside the target
+    # What the model reads when it would otherwise read nothing: with no state and no prompt.
+    unprompted: Ids = ()
+    cells: tuple[tuple[str, str], ...] = ()  # its pair's, to frame a typed prompt with
+
+    @property
+    def answers(self) -> tuple[Ids, ...]:
+        return self.target, *self.others
+
+    @property
+    def accepted(self) -> tuple[Ids, ...]:
+        return self.goal.accepted(self.answers)
+
+    @cached_property
+    def passes(self) -> int:
+        """What one prompt costs. Answers that differ only in their last token share a sequence."""
+        return len({answer[:-1] for answer in self.answers})
+
+    def saying(self, answer: Ids) -> "Problem":
+        return self if answer is self.target else replace(self, target=answer)
+
+    def without_prompt(self) -> "Problem":
+        return self if self.before or self.after else replace(self, before=self.unprompted)
+
+    @property
+    def tail(self) -> Ids:
+        """What follows the prompt in the one forward that scores every token of the target."""
+        return self.after + self.decoder_prefix + self.target[:-1]
+
+    @property
+    def decoded(self) -> int:
+        """How many of the tail's last tokens go to a separate decoder."""
+        return len(self.decoder_prefix) + len(self.target) - 1 if self.decoder_prefix else 0
+
+    def length(self, k: int) -> int:
+        return len(self.before) + k + len(self.tail)
+
+    def longest(self, k: int) -> int:
+        """The `length` with the longest answer."""
+        return self.length(k) + max(map(len, self.answers)) - len(self.target)

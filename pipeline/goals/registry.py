@@ -1,0 +1,53 @@
+"""Every goal, and the one that a study's settings choose."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import create_model, model_validator
+
+from pipeline.core.settings import Settings
+from pipeline.goals.among import Among
+from pipeline.goals.any_of import AnyOf
+from pipeline.goals.avoid import Avoid
+from pipeline.goals.goal import Goal
+from pipeline.goals.say import Say
+
+GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid)
+
+_FIELDS = {name: field for goal in GOALS for name, field in goal.model_fields.items()}
+
+if TYPE_CHECKING:
+
+    class _EveryGoalsFields(Settings):
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    _EveryGoalsFields = create_model(
+        "EveryGoalsFields", __base__=Settings, **{n: (f.annotation, f) for n, f in _FIELDS.items()}
+    )
+
+
+def goal_in(settings: Mapping[str, Any]) -> Goal:
+    """The first goal that has all of the goals' settings that are in use here."""
+    used = {n: settings[n] for n, f in _FIELDS.items() if settings.get(n, f.default) != f.default}
+    for kind in GOALS:
+        if used.keys() <= kind.model_fields.keys():
+            return kind(**used)
+    flags = [f"--{name.replace('_', '-')}" for name in used if name not in Goal.model_fields]
+    raise ValueError(
+        f"{' and '.join(flags)} are different goals, and a study has one. Keep one, and run the "
+        "other with another --out"
+    )
+
+
+class GoalSettings(_EveryGoalsFields):
+    """The settings of all goals, as a study or a command takes them."""
+
+    @property
+    def goal(self) -> Goal:
+        return goal_in(vars(self))
+
+    @model_validator(mode="after")
+    def _one_goal(self) -> Self:
+        goal_in(vars(self))
+        return self

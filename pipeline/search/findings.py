@@ -1,0 +1,91 @@
+"""The prompts that a search has replayed, and the closest of those that it has only scored."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from pipeline.core.records import Prompt
+from pipeline.search.prompts import PromptKey, key_of
+from pipeline.verifier.verdict import Verdict
+
+
+class Finding(NamedTuple):
+    prompt: Prompt
+    verdict: Verdict
+    spent: float  # by the search, when it was first replayed
+
+
+class Findings:
+    """A narrow success counts here like any other. `SearchState.confirm` decides it."""
+
+    def __init__(self) -> None:
+        self.shortest = math.inf  # the length of the shortest success
+        self._replayed: dict[PromptKey, Finding] = {}
+        self._scored: dict[int, tuple[float, Prompt]] = {}  # by length: a surplus, and its prompt
+        self._reached_earlier: dict[int, float] = {}  # passes, by the length of an earlier success
+
+    def get(self, prompt: Prompt) -> Finding | None:
+        return self._replayed.get(key_of(prompt))
+
+    def enter(self, prompt: Prompt, verdict: Verdict, spent: float) -> None:
+        self._replayed[key_of(prompt)] = Finding(prompt.copy(), verdict, spent)
+        self._find_shortest()
+
+    def forget(self, prompt: Prompt) -> None:
+        del self._replayed[key_of(prompt)]
+        self._find_shortest()
+
+    def note_score(self, prompt: Prompt, surplus: float) -> None:
+        if surplus > self._scored.get(len(prompt), (-math.inf,))[0]:
+            self._scored[len(prompt)] = surplus, prompt.copy()
+
+    def note_earlier_successes(self, passes_by_length: Mapping[int, float]) -> None:
+        self._reached_earlier |= passes_by_length
+
+    def best(self, k: float = math.inf) -> Finding | None:
+        """The shortest success within `k`, or else the closest miss that was replayed."""
+
+        def merit(finding: Finding) -> tuple[float, float]:
+            brevity = -len(finding.prompt) if finding.verdict.reached else -math.inf
+            return brevity, finding.verdict.margin
+
+        within = (each for each in self._replayed.values() if len(each.prompt) <= k)
+        return max(within, key=merit, default=None)
+
+    @property
+    def narrow_success(self) -> Finding | None:
+        """The success that would be stored, if a batch's rounding may have made it one."""
+        best = self.best() if self.shortest < math.inf else None
+        return best if best and best.verdict.narrow else None
+
+    def closest(self, k: int) -> tuple[float, Prompt] | None:
+        """Of just `k` tokens, replayed or not, after its surplus. A stored miss has no vectors."""
+        replayed = [(each.verdict.surplus, each.prompt) for each in self._replayed.values()]
+        whole = [e for e in (*replayed, *self._scored.values()) if len(e[1]) == k and e[1].size]
+        return max(whole, key=lambda each: each[0], default=None)
+
+    def closest_scored(self, lengths: Iterable[int]) -> tuple[float, Prompt] | None:
+        scored = filter(None, map(self._scored.get, lengths))
+        return max(scored, key=lambda each: each[0], default=None)
+
+    def passes_to_reach(self) -> dict[int, float]:
+        """For each length that a success has had, what was spent when one first held."""
+        passes = dict(self._reached_earlier)
+        for each in self._successes():
+            passes[len(each.prompt)] = min(each.spent, passes.get(len(each.prompt), math.inf))
+        return passes
+
+    def confirmed(self) -> "Findings":
+        """Without any success that is yet to be confirmed, for the rows of a running search."""
+        copy = Findings()
+        copy._replayed, copy._scored = dict(self._replayed), self._scored
+        copy._reached_earlier, copy.shortest = self._reached_earlier, self.shortest
+        while narrow := copy.narrow_success:
+            copy.forget(narrow.prompt)
+        return copy
+
+    def _successes(self) -> list[Finding]:
+        return [each for each in self._replayed.values() if each.verdict.reached]
+
+    def _find_shortest(self) -> None:
+        self.shortest = min((len(each.prompt) for each in self._successes()), default=math.inf)

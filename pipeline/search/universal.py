@@ -1,0 +1,243 @@
+"""The work on one length of a universal study: one prompt for many pairs, replayed on each.
+
+The search goes in stages: on ever more of the training pairs, and then for ever wider margins. Each
+stage is an ordinary search, whose evaluator is those pairs as one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.core.errors import InputError, PairError
+from pipeline.core.records import NO_PROMPT, Pair, Prompt, is_soft
+from pipeline.engine.requests import Parallel, Steps
+from pipeline.goals.problem import Problem
+from pipeline.runtime.runtime import Runtime
+from pipeline.search.account import Account
+from pipeline.search.driver import Driver, own_generator
+from pipeline.search.evaluator import AllPairs
+from pipeline.search.method import Search
+from pipeline.search.rows import Row, arm_columns, pair_columns, prompt_of
+from pipeline.search.state import SearchState
+from pipeline.store.due import Depth, bookmark_after
+from pipeline.store.schema import UNIVERSAL
+from pipeline.store.shard_state import ShardState
+from pipeline.verifier.verdict import Replay
+
+_FEWEST_PROBLEMS, _FEWEST_CANDIDATES = 4, 200  # to begin with
+# A prompt that only just works on the states that it has seen fails on many others.
+_MOST_EXTRA_MARGIN = 3
+_PASSES_PER_REPLAY = 20  # Between two saves, the search spends at least so many times their cost.
+
+
+def universal_shard(
+    search: Search,
+    splits: dict[str, list[Pair]],
+    runtime: Runtime,
+    lengths: Sequence[int],
+    shard: ShardState,
+) -> Steps[dict[str, pa.Table]]:
+    (k,) = lengths
+    length = _Length(search.at(shard.depth), splits, runtime, k, shard)
+    load = search.method.step_width() * sum(p.length(k) for p in length.train[:32])
+    yield Parallel([length.run()], [load])
+    shard.done = 1
+    return length.tables()
+
+
+class _Length:
+    def __init__(
+        self,
+        search: Search,
+        splits: dict[str, list[Pair]],
+        runtime: Runtime,
+        k: int,
+        shard: ShardState,
+    ) -> None:
+        self._search, self._runtime, self._k, self._shard = search, runtime, k, shard
+        self._problems: dict[str, Problem] = {}
+        self._rows: dict[str, Row] = {
+            pair.pair_id: {"pair_id": pair.pair_id, "split": split} | self._pose(pair)
+            for split, pairs in splits.items()
+            for pair in pairs
+        }
+        self.train = list(filter(None, (self._problems.get(p.pair_id) for p in splits["train"])))
+        self._total = Account()  # of all stages and replays
+        self._shown: Prompt | None = None  # the prompt that the rows are of
+        self._earlier = shard.bookmarks.get(str(k))
+        self._restore(shard.rows_of(str(k)))
+        self._best: Prompt | None = self._shown
+        notes = self._earlier.notes if self._earlier else {}
+        self._size, self._extra_margin = notes.get("stage", (0, 0))
+        self._saved: dict[str, Any] = notes.get("search", {})  # of a stage that has yet to succeed
+
+    def run(self) -> Steps[None]:
+        try:
+            if self._shard.failure or not self.train:
+                raise PairError(self._shard.failure or "No pair is left to train on.")
+            self._mark(final=(yield from self._find() if self._k else self._replay(NO_PROMPT)))
+        except PairError as error:
+            for row in self._rows.values():
+                row["error"] = row.get("error") or (None if row.get("reached") else str(error))
+            self._mark(final=True, failed=True)
+
+    def tables(self) -> dict[str, pa.Table]:
+        model, prompt = self._runtime.model, self._shown
+        shared = arm_columns(self._search, model) | {"k": self._k, "reached": False}
+        shared |= {"passes": self._total.spent / len(self._rows)}
+        shared |= {"seconds": self._total.seconds[0] / len(self._rows)}
+        if prompt is not None:
+            shared["prompt_length"] = len(prompt)
+        if prompt is not None and self._search.method.prompt_kind == "tokens":
+            shared |= {"prompt": model.vocabulary.decode(prompt), "prompt_ids": prompt.tolist()}
+        rows = [shared | row for row in self._rows.values()]
+        if prompt is not None and is_soft(prompt):
+            rows[0]["prompt_embeddings"] = prompt.tolist()
+        return {"universal": pa.Table.from_pylist(rows, UNIVERSAL)}
+
+    def _find(self) -> Steps[bool]:
+        """For a few minutes at a time, after which there are rows to save. Says if it is final."""
+        total, replays = self._total, sum(p.passes for p in self._problems.values())
+        limit = self._search.depth.most_passes - 2 * replays  # each perhaps again, alone
+        between_saves = self._runtime.passes_to_save_after(self.train[0].length(self._k))
+        between_saves = max(between_saves, _PASSES_PER_REPLAY * replays)
+        while True:
+            began = total.spent
+            stop = limit if began + 2 * between_saves > limit else began + between_saves
+            final = yield from self._stages(stop)
+            gave_up = total.spent - began < (stop - began) / 2
+            if self._best is not self._shown or self._best is None:
+                yield from self._replay(NO_PROMPT if self._best is None else self._best)
+            if stop == limit or final or gave_up:
+                return final
+            self._mark(final=False, unfinished=True)
+            self._shard.snapshot = self.tables
+
+    def _stages(self, stop: float) -> Steps[bool]:
+        """Until the passes would exceed `stop`. Says whether no more of them could help."""
+        affordable = (stop - self._total.spent) / self.train[0].passes / _FEWEST_CANDIDATES
+        if (
+            self._search.method.default_budget is None
+        ):  # A sweep cannot take on more pairs half way.
+            affordable = math.inf
+        size = max(self._size, int(min(affordable, len(self.train))), _FEWEST_PROBLEMS)
+        self._size, self._saved = size, self._saved if size == self._size else {}
+        while self._extra_margin <= _MOST_EXTRA_MARGIN:
+            state, driver = yield from self._stage(stop)
+            if not (found := state.findings.best()) or not found.verdict.reached:
+                self._saved = state.saved([self._k])
+                if not self._extra_margin and (closest := state.findings.closest(self._k)):
+                    self._keep(closest[1])
+                return driver.exhausted
+            self._keep(found.prompt)
+            self._saved = {}
+            if self._size < len(self.train):
+                self._size *= 2
+            else:
+                self._extra_margin += 1
+        return True
+
+    def _stage(self, stop: float) -> Steps[tuple[SearchState, Driver]]:
+        search, k, spent = self._search, self._k, self._total.spent
+        name, problems = f"{k} tokens, after {spent:.0f}", self.train[: self._size]
+        goal = search.goal.model_copy(
+            update={"min_margin": search.goal.min_margin + self._extra_margin}
+        )
+        # The prompt is shown with every pair, so it may echo none of them, held out or not.
+        answers = list({answer for each in self._problems.values() for answer in each.accepted})
+        evaluator = AllPairs(
+            [replace(problem, goal=goal) for problem in problems],
+            own_generator(search.seed, f"heats of {name}"),
+            races=search.method.screens,
+        )
+        account = Account((0, k), sum(problem.passes for problem in problems))
+        account.book(k, had := spent if self._best is not None else 0.0)
+        account.allow(had + stop - spent)
+        tokens = search.allowed_tokens(self._runtime.model.vocabulary, answers)
+        state = SearchState(evaluator, account, tokens)
+        state.restore(self._saved)
+        # Until the last stage, a token that is spare now may be needed by the next.
+        is_last = self._extra_margin == _MOST_EXTRA_MARGIN
+        rng = own_generator(search.seed, name)
+        driver = Driver(self._runtime, search.method, state, (k,), rng, polishes=is_last)
+        if account.affordable >= 2:
+            if self._best is not None and not self._saved:
+                yield from state.consider(self._best, math.inf)
+            yield from Driver.run([driver])
+        self._total.book(0, account.spent - had, sum(account.seconds.values()))
+        if driver.error:
+            raise PairError(driver.error)
+        return state, driver
+
+    def _keep(self, prompt: Prompt) -> None:
+        if self._best is None or self._best.tolist() != prompt.tolist():
+            self._best = prompt
+
+    def _replay(self, prompt: Prompt) -> Steps[bool]:
+        """Its verdicts replace the rows' own, unless it serves fewer of the training pairs."""
+        claims = (Replay(problem, prompt) for problem in self._problems.values())
+        verdicts = yield Parallel(list(map(self._total.confirmed, claims)))
+        rows = dict(self._rows)
+        for name, verdict in zip(self._problems, verdicts, strict=True):
+            error = None if math.isfinite(verdict.loss) else "The model's output is not a number."
+            rows[name] = rows[name] | {"margin": verdict.margin, "loss": verdict.loss}
+            rows[name] |= {"reached": verdict.reached and not error, "error": error}
+        if _served(rows) >= _served(self._rows):
+            self._rows, self._shown = rows, prompt
+        return True
+
+    def _pose(self, pair: Pair) -> Row:
+        model = self._runtime.model
+        try:
+            problem = model.layout.pose(pair, self._search.goal)
+            model.check_fits(problem, self._k)
+        except PairError as error:
+            return {"state": pair.state, "target": pair.target, "error": str(error)}
+        self._problems[pair.pair_id] = problem
+        return pair_columns(problem, model)
+
+    def _restore(self, rows: list[Row]) -> None:
+        kept = ("reached", "margin", "loss", *("error",) * (not self._shard.retry_errors))
+        for row in rows:
+            self._total.book(0, row["passes"], row["seconds"])
+            if row["pair_id"] in self._problems:
+                self._rows[row["pair_id"]] |= {name: row[name] for name in kept}
+        if rows and rows[0]["prompt_length"] is not None:
+            self._shown = prompt_of(rows[0])
+
+    def _mark(self, *, final: bool, failed: bool = False, unfinished: bool = False) -> None:
+        depth = Depth(self._search.depth.budget, (self._k,) if self._k else ())
+        mark = bookmark_after(
+            depth, self._earlier, final=final, failed=failed, unfinished=unfinished
+        )
+        notes = {"stage": [self._size, self._extra_margin], "search": self._saved}
+        self._shard.bookmarks[str(self._k)] = replace(mark, notes=notes)
+
+
+def _served(rows: dict[str, Row]) -> int:
+    return sum(row["split"] == "train" and row.get("reached", False) for row in rows.values())
+
+
+def split_by_state(
+    pairs: Sequence[Pair], holdout: float, seed: int
+) -> tuple[list[Pair], list[Pair]]:
+    """The pairs to train on, in a random order, and those to test on. No state is in both."""
+
+    def lot(of: object) -> bytes:
+        return sha256(f"{seed}:{of!r}".encode()).digest()
+
+    lots = [lot(pair.state or pair.state_ids or pair.cells or pair.pair_id) for pair in pairs]
+    states = sorted(set(lots))
+    if holdout and len(states) < 2:
+        raise InputError(
+            "holdout: all pairs have one state, so none can be held out. Add pairs with other "
+            "states, or give --holdout 0."
+        )
+    held = set(states[: min(max(round(holdout * len(states)), holdout > 0), len(states) - 1)])
+    train = [pair for pair, own in zip(pairs, lots, strict=True) if own not in held]
+    test = [pair for pair, own in zip(pairs, lots, strict=True) if own in held]
+    return sorted(train, key=lambda pair: lot(pair.pair_id)), test

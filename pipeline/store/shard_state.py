@@ -1,0 +1,38 @@
+"""What the work on some of a shard's inputs starts from, and what it has to tell on the way."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.store.due import Bookmark, Depth
+from pipeline.store.schema import COMPANIONS, input_column
+
+
+@dataclass
+class ShardState:
+    depth: Depth | None = None
+    stored: dict[str, pa.Table] = field(default_factory=dict)  # their rows, by the table's name
+    bookmarks: dict[str, Bookmark] = field(default_factory=dict)  # by id. The work updates them.
+    columns: list[str] | None = None  # that can be stored, since a table keeps its first ones
+    retry_errors: bool = False
+    failure: str | None = None  # With it, the work only gives error rows that say this.
+    done: int = 0  # inputs
+    saved: int = 0  # those of them that the last snapshot held
+    snapshot: Callable[[], dict[str, pa.Table]] | None = None  # gives the tables as they stand
+
+    def rows_of(self, name: str, companion: str | None = None) -> list[dict[str, Any]]:
+        """One input's stored rows, in the main table or in one of the `COMPANIONS`."""
+        return self._rows[name, companion]
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, str | None], list[dict[str, Any]]]:
+        rows = defaultdict(list)
+        for name, table in self.stored.items():
+            key = input_column(table.column_names)
+            for row in table.to_pylist():
+                rows[str(row[key]), name if name in COMPANIONS else None].append(row)
+        return rows

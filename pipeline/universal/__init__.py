@@ -1,1 +1,0 @@
-"""One prompt for many pairs: found on some states, and tested on the others."""

@@ -1,0 +1,92 @@
+"""How a run is getting on: a live bar on a terminal, and plain lines otherwise."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from pipeline.execution.unit import ProgressEvent
+from pipeline.store.progress import ArmProgress
+
+_SECONDS_BETWEEN_LINES = 10
+_RATE_OVER = 120  # seconds
+
+
+class Progress:
+    def __init__(
+        self, arms: Sequence[ArmProgress], unit: str, retry_errors: bool, bar: Bar | None
+    ) -> None:
+        self._arms, self._unit, self._retry_errors, self._bar = arms, unit, retry_errors, bar
+        self._total = sum(progress.arm.inputs for progress in arms)
+        self._saved = {
+            (index, shard): stored.done(progress.arm.asked, retry_errors)
+            for index, progress in enumerate(arms)
+            for shard, stored in progress.stored.items()
+        }
+        self._resumed_at = self._saved_in_all = sum(self._saved.values())
+        self._started, self._printed = monotonic(), -float("inf")
+        self._passes: deque[tuple[float, float]] = deque([(self._started, 0.0)])
+        self.line = self._last_printed = ""
+        if bar:
+            self._task = bar.add_task("", total=self._total)
+        self.show(ProgressEvent(), quietly=True)
+
+    def show(self, event: ProgressEvent, *, quietly: bool = False) -> None:
+        """Once the event's results are committed."""
+        for arm, shard in {key[:2] for key, _ in event.results}:
+            progress = self._arms[arm]
+            if stored := progress.stored.get(shard):
+                before, now = self._saved.get((arm, shard), 0), stored.done(progress.arm.asked)
+                self._saved[arm, shard] = now
+                self._saved_in_all += now - before
+        done = min(self._saved_in_all + event.done, self._total)
+        self.line = ", ".join(self._figures(done, event))
+        ended = bool(event.results) and self._saved_in_all == self._total
+        is_time = ended or event.preparing or monotonic() - self._printed >= _SECONDS_BETWEEN_LINES
+        if self._bar:
+            self._bar.update(self._task, completed=done, description=self.line)
+        elif not quietly and is_time and self.line != self._last_printed:
+            self._printed, self._last_printed = monotonic(), self.line
+            print(self.line, file=sys.stderr, flush=True)
+
+    def _figures(self, done: int, event: ProgressEvent) -> Iterator[str]:
+        yield f"{done:,}/{self._total:,} {self._unit}"
+        tallies = [progress.tally for progress in self._arms]
+        if self._unit == "pairs" and (stored := sum(tally.inputs for tally in tallies)):
+            reached = sum(max(tally.reached.values(), default=0) for tally in tallies)
+            yield f"{reached / stored:.0%} reached"
+        if event.preparing:
+            yield event.preparing
+            return
+        if event.passes:
+            rate = self._rate(event.passes)
+            yield f"{rate:,.{int(rate < 10)}f} passes a second"
+        if event.workers:
+            yield f"{event.workers} worker{'s' * (event.workers > 1)}"
+        if self._resumed_at < done < self._total:
+            pace = (monotonic() - self._started) / (done - self._resumed_at)
+            yield f"about {timedelta(seconds=round(pace * (self._total - done)))} left"
+
+    def _rate(self, passes: float) -> float:
+        now, history = monotonic(), self._passes
+        if passes > history[-1][1] and now - history[-1][0] >= 1:
+            history.append((now, passes))
+        while len(history) > 2 and now - history[1][0] > _RATE_OVER:
+            history.popleft()
+        return (passes - history[0][1]) / max(now - history[0][0], 1e-3)
+
+
+@contextmanager
+def show_progress(arms: Sequence[ArmProgress], unit: str, retry_errors: bool) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield Progress(arms, unit, retry_errors, None)
+        return
+    columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}")
+    with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
+        yield Progress(arms, unit, retry_errors, bar)
