@@ -50,13 +50,15 @@ def verify(
     workers = among_flags(ExecutionConfig, flags)
     if (path := StoragePath.of(source)).is_folder():
         groups = list(stored_claims(Results.open(source)))
+        if not groups:
+            raise InputError(
+                f"{path.name} holds no study and no reachable set, so nothing to verify."
+            )
         for claims in groups:
             _refuse_other("framing", claims.framing, framing, path.name)
             _refuse_other("goal", GoalSettings(**vars(claims.goal)), goal, path.name)
     else:
-        groups = [claims_in_file(path, framing, goal.goal)]
-    if not groups:
-        raise InputError(f"{path.name} holds no study and no reachable set, so nothing to verify.")
+        groups = claims_in_file(path, framing, goal.goal)
     from pipeline.workflows.audit.replay import REPLAYS  # These import torch.
     from pipeline.workflows.audit.run import Auditor
 

@@ -7,9 +7,8 @@ from pipeline.core.files import StoragePath
 from pipeline.goals.goal import Goal
 from pipeline.goals.problem import SAY
 from pipeline.pairs.input_file import InputFile
-from pipeline.pairs.named import NamedColumns
+from pipeline.pairs.parse import NamedColumns, ParsedColumns
 from pipeline.pairs.parse import Pairs as Pairs
-from pipeline.pairs.parse import ParsedColumns
 from pipeline.pairs.tables import read_in_memory
 from pipeline.settings.framing import Framing
 

@@ -3,13 +3,14 @@
 import contextlib
 import csv
 import io
+import json
 
 import pyarrow as pa
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pipeline import InputError
+from pipeline import InputError, Study, run_study
 from pipeline.cli.output import Format, print_table
 from pipeline.core.files import StoragePath
 from pipeline.goals.problem import SAY
@@ -47,7 +48,8 @@ def assert_no_formula(text, delimiter=","):
 def test_run_and_verify_read_what_a_query_wrote(tmp_path_factory, form, rows):
     path = tmp_path_factory.getbasetemp() / "queried"
     path.write_bytes((text := queried(rows, form)).encode())
-    claims = list(claims_in_file(StoragePath.of(path), TOPIC, SAY).claims)
+    (group,) = claims_in_file(StoragePath.of(path), TOPIC, SAY)
+    claims = list(group.claims)
     assert [(c.pair.state, c.pair.target, c.prompt, c.pair.cells[0][1]) for c in claims] == rows
     assert list(read_pairs(path, framing=TOPIC)) == [claim.pair for claim in claims]
     if form == Format.csv:
@@ -90,3 +92,51 @@ def test_a_table_aligns_its_columns_and_takes_no_markup():
         f"{'[red]:smile:':300}     5  東京",
         f"{'x' * 300}  1000  a",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("table", "settings"),
+    [
+        ("outcomes", {"precision": ["fp32", "bf16"], "lengths": [2]}),
+        ("universal", {"holdout": 0.5, "lengths": [3], "budget": 400, "shard_size": None}),
+    ],
+)
+def test_a_whole_table_is_replayed_as_its_folder_is(reach, settings_of, tmp_path, table, settings):
+    out = run_study(Study(**settings_of(methods=["auto", "soft"], **settings))).out
+
+    def replays(source):
+        ending = reach("verify", source, "--format", "json")
+        assert (ending.status, "same role" in ending.err) == (0, False)
+        names = "pair_id", "model", "precision", "holds", "margin", "replayed_as", "prompt_length"
+        return {tuple(row[name] for name in names) for row in json.loads(ending.out)}
+
+    expected = replays(out)
+    assert {row[5] for row in expected} == {"ids", "vectors"}
+    for form in ("csv", "json"):
+        written = reach("query", out, f"SELECT * FROM {table}", "--format", form).out
+        (tmp_path / "all").write_text(written)
+        assert replays(tmp_path / "all") == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "status", "message"),
+    [
+        ({"precision": 0.93}, 0, "of 1 claims hold"),
+        ({"goal": "avoid"}, 0, "has the goal 'avoid', but is replayed under 'say'"),
+        ({"state_ids": [9], "prompt": "", "prompt_ids": []}, 0, '"replayed_as": "text"'),
+        ({"model": None}, 2, "Give --model"),
+        (
+            {"prompt_kind": "embeddings"},
+            2,
+            "line 1: this soft prompt's vectors are not in the file",
+        ),
+        ({"prompt_embeddings": [1, 2]}, 2, "not a list of vectors"),
+    ],
+)
+def test_a_file_says_what_it_is_about(reach, folder, tmp_path, cells, status, message):
+    row = {"model": str(folder), "precision": "fp32", "method": "m", "reached": True}
+    row |= {"state": "a", "target": "b", "prompt": "c"} | cells
+    (tmp_path / "claims.jsonl").write_text(json.dumps(row))
+    ending = reach("verify", tmp_path / "claims.jsonl", "--format", "json")
+    assert (ending.status, message in ending.out + ending.err) == (status, True)

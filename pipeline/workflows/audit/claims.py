@@ -13,8 +13,7 @@ from pipeline.core.records import IN_MEMORY, Floats, Pair
 from pipeline.core.settings import validated
 from pipeline.goals.goal import Goal
 from pipeline.goals.registry import goal_in
-from pipeline.pairs.named import NamedColumns
-from pipeline.pairs.parse import Pairs
+from pipeline.pairs.parse import NamedColumns, Pairs
 from pipeline.pairs.token_ids import same_text
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Job, ModelSpec
@@ -46,13 +45,15 @@ class StoredArm:
 
 @dataclass(frozen=True)
 class Claims:
-    """Those of one arm, or of one file."""
+    """Those of one arm, or of one model and precision in a file."""
 
     claims: Iterator[Claim]
     framing: Framing
     goal: Goal
     stored: StoredArm | None = None
     pairs: Pairs | None = None  # of a file, whose ids must be the model's
+    model: str | None = None  # as a file names it
+    precision: str | None = None
 
     @property
     def arm(self) -> Arm | None:

@@ -58,19 +58,22 @@ class Auditor:
 
     def _prepare(self, claims: Claims) -> tuple[ModelInfo, str]:
         arm = claims.arm
-        if self._name:
-            spec = ModelSpec(name=self._name)
+        if name := self._name or claims.model:
+            spec = ModelSpec(name=name)
         elif arm:
             spec = spec_of(arm)
         else:
-            raise InputError("A file does not say which model it is about. Give --model.")
+            raise InputError(
+                "The file has no column `model` to say what it is about. Give --model."
+            )
         settings = {"precision": self._precision or "auto", "trust_remote_code": self._trust}
         job = job_of(spec, claims.framing, **settings)
         if len(job.precision) > 1:
             raise InputError("precision: give one.")
         described, precision = self._describe(spec, job), str(job.precision[0])
-        if arm and not self._precision and not described.source.precision:
-            precision = arm.precision if arm.precision in (*DTYPES, "int8") else "auto"
+        own = arm.precision if arm else claims.precision
+        if own and not self._precision and not described.source.precision:
+            precision = own if own in (*DTYPES, "int8") else "auto"
             check_precision(described, precision)
         if claims.stored and not self._name:
             _warn_of_changes(claims.stored, described)
