@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
 from pipeline.core.settings import Settings, Text, listed, setting
+from pipeline.core.text import as_written
 
 PROMPT, STATE = "prompt", "state"
 
@@ -68,7 +69,7 @@ def _as_options(given: Any) -> tuple[tuple[str, Any], ...]:
     for entry in given.items() if isinstance(given, Mapping) else listed(given):
         match _from_flag(entry) if isinstance(entry, str) else entry:
             case (str(key), bool() | int() | float() | str() | None as value) if key.isidentifier():
-                if options.setdefault(key, value) != value:
+                if options.setdefault(key, as_written(value)) != as_written(value):
                     raise ValueError(f"{key} has two values. Keep one")
             case _:
                 raise ValueError(
@@ -82,6 +83,8 @@ def _from_flag(flag: str) -> tuple[str, Any] | None:
     key, equals, text = flag.partition("=")
     try:
         value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        if isinstance(value, float) and str(value) != text:  # 3.10 is not 3.1
+            value = text
     except (ValueError, RecursionError):
         value = text
     return (key.strip(), value) if equals else None
