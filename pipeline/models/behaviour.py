@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pipeline.core.records import Floats
 from pipeline.models.architectures import positions_of
-from pipeline.models.quantisation import quantised_as
+from pipeline.models.precision import quantised_as
 
 _TOKENS = 48
 # What rounding may move a logit by, as a share of the logits' spread: in fp32, and where a model

@@ -23,8 +23,7 @@ from pipeline.models.adapters import check_adapter
 from pipeline.models.architectures import names_hub_kernel
 from pipeline.models.behaviour import WeightWrite, behaviour_of, rounding_of, sample_logits
 from pipeline.models.modes import standard_modes
-from pipeline.models.precision import DTYPES
-from pipeline.models.quantisation import quantised_as
+from pipeline.models.precision import DTYPES, quantised_as
 
 # Saving or training a model changes these, and none of them changes its logits.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")

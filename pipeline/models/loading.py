@@ -17,17 +17,20 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.in_memory import InMemory
 from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
-from pipeline.models.precision import DTYPES, auto_class, float_type, half_precision, skeleton
-from pipeline.models.quantisation import check_int8, fit_for_search, quantised_as, quantising
-from pipeline.models.source import ModelInfo, Source, read_config, read_layout
+from pipeline.models.precision import (
+    DTYPES,
+    auto_class,
+    check_int8,
+    fit_for_search,
+    float_type,
+    quantising,
+    skeleton,
+)
+from pipeline.models.source import Source, read_config, read_layout
 
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
-
-
-def auto_precision(config: Any, on_gpu: bool) -> str:
-    return quantised_as(config) or (half_precision(config) if on_gpu else "fp32")
 
 
 @standard_modes()
@@ -57,17 +60,6 @@ def load_model(source: Source, precision: str, on_gpu: bool) -> Model:
             f"are whole and that every node can read them{other}."
         ) from error
     return model
-
-
-def load_here(model: ModelInfo, precision: str) -> Model:
-    """On this machine's GPU, if it has one."""
-    return load_model(model.source, precision_of(model, precision, has_gpu()), has_gpu())
-
-
-def precision_of(model: ModelInfo, asked: str, on_gpu: bool) -> str:
-    if asked != "auto":
-        return asked
-    return model.source.precision or auto_precision(model.config, on_gpu)
 
 
 def store_by_column(network: Any) -> None:

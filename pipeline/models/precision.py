@@ -1,13 +1,22 @@
 """The precisions that weights are held in, and the memory that they take."""
 
 import copy
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from pipeline.core.errors import InputError, gist
-from pipeline.models.quantisation import int8_layers, stored_quantisation
 
 DTYPES = {
     "fp64": torch.float64,
@@ -64,3 +73,139 @@ def weight_bytes(
         return weight.numel() * (4 if set(wide) & set(name.split(".")) else dtype.itemsize)
 
     return network.num_parameters(), sum(size(*each) for each in network.named_parameters())
+
+
+# Subclasses of nn.Linear that compute just what it does. Transformers' loader passes them over.
+_PLAIN_SUBCLASSES = ("FalconLinear",)
+# Small layers that bitsandbytes cannot stand in for: Mamba reads the weight of the first without
+# calling it, and latent attention gives the second an input of four dimensions.
+_UNFIT = ("dt_proj", "kv_b_proj")
+_ASIDE = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # The convolutions are those of a vision tower.
+_MOST_LEFT_OUT = 0.1  # of the weights in the model's other matrices
+
+
+def stored_quantisation(config: Any) -> dict[str, Any]:
+    """A checkpoint's own settings, which win over whatever its loader is asked for."""
+    configs = config, config.get_text_config(decoder=True)
+    found: Any = next(filter(None, (getattr(c, "quantization_config", None) for c in configs)), {})
+    return dict(found if isinstance(found, dict) else found.to_dict())
+
+
+def quantised_as(config: Any) -> str | None:
+    """Such as int8, nf4 or gptq-4bit. None for a checkpoint that is not quantised."""
+    settings = stored_quantisation(config)
+    if not settings:
+        return None
+    if settings.get("load_in_8bit"):
+        return "int8"
+    if settings.get("load_in_4bit"):
+        return str(settings.get("bnb_4bit_quant_type", "fp4"))
+    method = settings.get("quant_method", "an unknown form")
+    bits = f"-{settings['bits']}bit" if "bits" in settings else ""
+    return f"{getattr(method, 'value', method)}{bits}"
+
+
+def by_bitsandbytes(config: Any) -> bool:
+    return quantised_as(config) in ("int8", "nf4", "fp4")
+
+
+def check_loadable(config: Any, name: str) -> None:
+    """Refuses a quantised checkpoint that the installed packages cannot read."""
+    try:
+        quantiser = AutoHfQuantizer.from_config(stored_quantisation(config), pre_quantized=True)
+        with suppress(RuntimeError):  # It wants a GPU, which a worker may have.
+            quantiser.validate_environment(device_map=None, weights_only=True)
+    except (ImportError, ValueError) as error:
+        raise InputError(
+            f"{name} is quantised as {quantised_as(config)}, which cannot be loaded here: "
+            f"{gist(error)}. Install what it needs, or use a checkpoint that is not quantised."
+        ) from None
+
+
+def int8_layers(skeleton: Any) -> list[Any]:
+    """Those that int8 replaces, in a model that is not quantised yet."""
+    kept = _kept(skeleton)
+    layers = skeleton.named_modules()
+    return [each for name, each in layers if _is_linear(each) and should_convert_module(name, kept)]
+
+
+def check_int8(skeleton: Any, name: str) -> None:
+    """Refuses a model whose large layers int8 would leave as they are."""
+    if layer := _beyond_bitsandbytes(skeleton):
+        raise InputError(
+            f"{name} cannot run in int8: large layers of it, such as {layer}, are in a form that "
+            "bitsandbytes cannot quantise. Use bf16, fp16 or fp32."
+        )
+
+
+def check_truly_quantised(skeleton: Any, name: str) -> None:
+    """Refuses a model that Transformers' loader has quantised in name only."""
+    if left_by_the_loader(skeleton):
+        raise InputError(
+            f"{name} is marked as quantised, but bitsandbytes leaves this architecture's large "
+            "layers as they are. Give the name or the folder of the model that it was made from."
+        )
+
+
+def left_by_the_loader(skeleton: Any) -> bool:
+    """Whether Transformers' loader, unaided, leaves large layers unquantised."""
+    return bool(_passed_over(skeleton) or _beyond_bitsandbytes(skeleton))
+
+
+@contextmanager
+def quantising(skeleton: Any) -> Iterator[BitsAndBytesConfig]:
+    """Within this, `from_pretrained` with these settings quantises all of `int8_layers`."""
+    with ExitStack() as stack:
+        for kind in _passed_over(skeleton):
+            stack.enter_context(
+                patch.object(sys.modules[kind.__module__], kind.__name__, nn.Linear)
+            )
+        yield BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=_kept(skeleton))
+
+
+def fit_for_search(network: Any) -> None:
+    """Makes bitsandbytes' layers give the same logits in any batch, and give gradients.
+
+    int8's outliers are picked over a whole batch, so with any threshold but 0 a sequence's logits
+    would depend on its neighbours and on its own later tokens, and no success would replay.
+    Its quantiser for CUDA ignores strides, and Mamba hands it a transposed input.
+    On a CPU with bf16, a 4-bit layer repacks its weights for a kernel that has no gradient.
+    """
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    for layer in network.modules():
+        if hasattr(getattr(layer, "state", None), "threshold"):
+            layer.state.threshold = 0.0
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+
+def _passed_over(skeleton: Any) -> set[type]:
+    """The kinds of layer that int8 replaces and Transformers' loader alone would not."""
+    return {type(each) for each in skeleton.modules() if type(each).__name__ in _PLAIN_SUBCLASSES}
+
+
+def _beyond_bitsandbytes(skeleton: Any) -> str | None:
+    """The largest of the layers that are not linear ones, if they are experts or hold much."""
+    head, linear, others = skeleton.get_output_embeddings(), 0, {}
+    for path, layer in skeleton.named_modules():
+        size = sum(each.numel() for each in layer.parameters(recurse=False) if each.ndim > 1)
+        if size and layer is not head and not isinstance(layer, _ASIDE):
+            if _is_linear(layer):
+                linear += size
+            else:
+                others[path] = size
+    left, experts = sum(others.values()), [path for path in others if "experts" in path]
+    large = experts or [*others] * (left > _MOST_LEFT_OUT * (linear + left))
+    return max(large, key=others.__getitem__, default=None)
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    kind = type(layer)
+    return kind is nn.Linear or isinstance(layer, Conv1D) or kind.__name__ in _PLAIN_SUBCLASSES
+
+
+def _kept(skeleton: Any) -> list[str]:
+    """The head, what would overflow (T5's `wo`), and what would fail."""
+    kept = [*_UNFIT, *(skeleton._keep_in_fp32_modules or ())]
+    return list(HfQuantizer.get_modules_to_not_convert(skeleton, kept, add_default_skips=True))

@@ -19,13 +19,13 @@ from pipeline.models.checkpoint import GENERATION_CONFIG, Checkpoint, folder_of
 from pipeline.models.in_memory import InMemory
 from pipeline.models.layout import EncoderDecoderLayout, Layout
 from pipeline.models.modes import standard_modes
-from pipeline.models.precision import skeleton
-from pipeline.models.quantisation import (
+from pipeline.models.precision import (
     by_bitsandbytes,
     check_int8,
     check_loadable,
     check_truly_quantised,
     quantised_as,
+    skeleton,
 )
 from pipeline.models.vocabulary import Vocabulary
 from pipeline.settings.framing import Framing

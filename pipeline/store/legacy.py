@@ -241,8 +241,7 @@ class _FirstRelease:
                 yield pair_id, fault
 
     def _fault_of_int8(self) -> str | None:
-        from pipeline.models.precision import skeleton
-        from pipeline.models.quantisation import left_by_the_loader, stored_quantisation
+        from pipeline.models.precision import left_by_the_loader, skeleton, stored_quantisation
 
         source, config = self._model.source, self._model.config
         if source.precision:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pipeline import InputError, Study, load_outcomes, run_study, solve
-from pipeline.models.loading import load_here, load_model
+from pipeline.models.loading import load_model
 from pipeline.models.precision import weight_bytes
 from pipeline.models.source import describe
 from pipeline.settings.study import ModelSpec
@@ -31,6 +31,10 @@ def checkpoints(folder, tmp_path_factory):
     return saved
 
 
+def loaded(checkpoints, label):
+    return load_model(describe(ModelSpec(name=checkpoints[label])).source, label, False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("label", QUANTISED)
 def test_a_quantised_checkpoint_is_labelled_by_what_it_is(checkpoints, label, settings_of, reach):
@@ -39,14 +43,14 @@ def test_a_quantised_checkpoint_is_labelled_by_what_it_is(checkpoints, label, se
     expected = label, tiny.network().num_parameters(), None
     assert {(row["precision"], row["parameters"], row["error"]) for row in rows} == {expected}
     assert f"in {label} (100.0%)" in reach("verify", settings["out"]).err
-    assert load_here(describe(ModelSpec(name=checkpoints[label])), "auto").quantised_share > 0.8
+    assert loaded(checkpoints, label).quantised_share > 0.8
     with pytest.raises(InputError, match=f"are in {label}, so it cannot run in fp32"):
         solve("ab", "c", model=checkpoints[label], precision="fp32")
 
 
 @pytest.mark.slow
 def test_a_checkpoints_outlier_threshold_does_not_tie_logits_to_the_batch(checkpoints):
-    network = load_here(describe(ModelSpec(name=checkpoints["int8"])), "auto").network
+    network = loaded(checkpoints, "int8").network
     ids = torch.arange(30).reshape(5, 6)
     together, alone = network(ids).logits[:1, :3], network(ids[:1, :3]).logits
     torch.testing.assert_close(together, alone, atol=1e-3, rtol=0)
@@ -55,7 +59,7 @@ def test_a_checkpoints_outlier_threshold_does_not_tie_logits_to_the_batch(checkp
 @pytest.mark.slow
 def test_a_4_bit_layer_keeps_its_gradient_on_a_cpu_with_bf16(checkpoints, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
-    network = load_here(describe(ModelSpec(name=checkpoints["nf4"])), "auto").network
+    network = loaded(checkpoints, "nf4").network
     layer = next(each for each in network.modules() if type(each).__name__ == "Linear4bit")
     units = torch.eye(layer.in_features)
     slopes = layer(units) - layer(0 * units)

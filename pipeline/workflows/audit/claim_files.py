@@ -15,7 +15,7 @@ from pipeline.goals.goal import Goal
 from pipeline.pairs.cells import as_ids, as_text, is_missing
 from pipeline.pairs.columns import find_column
 from pipeline.pairs.input_file import InputFile
-from pipeline.pairs.parse import NamedColumns, ParsedColumns
+from pipeline.pairs.read import NamedColumns, ParsedColumns
 from pipeline.pairs.sheet import Sheet
 from pipeline.settings.framing import Framing
 from pipeline.workflows.audit.claims import Claim, Claims

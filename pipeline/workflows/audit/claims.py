@@ -13,8 +13,7 @@ from pipeline.core.records import IN_MEMORY, Floats, Pair
 from pipeline.core.settings import validated
 from pipeline.goals.goal import Goal
 from pipeline.goals.registry import goal_in
-from pipeline.pairs.parse import NamedColumns, Pairs
-from pipeline.pairs.token_ids import same_text
+from pipeline.pairs.read import NamedColumns, Pairs, same_text
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Job, ModelSpec
 from pipeline.store import legacy

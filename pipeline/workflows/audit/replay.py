@@ -13,7 +13,7 @@ from pipeline.goals.goal import Goal
 from pipeline.goals.problem import Problem
 from pipeline.models.device import is_device_fault
 from pipeline.models.model import Model
-from pipeline.pairs.token_ids import same_text
+from pipeline.pairs.read import same_text
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.rows import Row
 from pipeline.store.shard_state import ShardState

@@ -11,7 +11,7 @@ from pipeline.execution.executor import Executor
 from pipeline.execution.unit import WorkUnit
 from pipeline.models.precision import DTYPES
 from pipeline.models.source import ModelInfo, check_precision, describe
-from pipeline.pairs.token_ids import check_ids
+from pipeline.pairs.read import check_ids
 from pipeline.search.rows import Row
 from pipeline.settings.study import ExecutionConfig, ModelSpec
 from pipeline.workflows.audit.claims import Claims, StoredArm, job_of, spec_of

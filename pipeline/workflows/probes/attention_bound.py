@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
 import pyarrow as pa
 from pydantic import PositiveFloat
@@ -23,7 +23,7 @@ from pipeline.analysis.charts import Chart, Lines
 from pipeline.analysis.rows import ARM, Database, Row, arm_namer
 from pipeline.core.errors import InputError
 from pipeline.core.settings import setting
-from pipeline.models.architectures import architecture_of, blocks_of
+from pipeline.models.architectures import blocks_of
 from pipeline.settings.study import Lengths
 from pipeline.workflows.probes.base import Probe, ProbeTask
 
@@ -47,20 +47,18 @@ class AttentionBound(Probe):
 
     table = "attention_bound"
     title = "The self-attention bound"
-    columns = pa.schema(
-        {
-            "k": pa.int32(),
-            "layer": pa.int32(),
-            "head": pa.int32(),
-            "position": pa.int32(),
-            "output_norm": pa.float64(),
-            "log10_reach": pa.float64(),
-            "log10_ratio": pa.float64(),
-            "vacuous": pa.bool_(),
-            "widest_turn": pa.float64(),
-            "unconditional": pa.bool_(),
-        }
-    )
+    columns: ClassVar = {
+        "k": pa.int32(),
+        "layer": pa.int32(),
+        "head": pa.int32(),
+        "position": pa.int32(),
+        "output_norm": pa.float64(),
+        "log10_reach": pa.float64(),
+        "log10_ratio": pa.float64(),
+        "vacuous": pa.bool_(),
+        "widest_turn": pa.float64(),
+        "unconditional": pa.bool_(),
+    }
     summary = f"""
         SELECT {ARM}, k, count(*) AS heads, count(*) FILTER (vacuous) AS vacuous,
             min(log10_ratio) AS least_log10_ratio, median(log10_ratio) AS median_log10_ratio
@@ -85,22 +83,17 @@ class AttentionBound(Probe):
             raise InputError("lengths: a prompt of no tokens turns nothing. Give a length above 0.")
 
     def run(self, task: ProbeTask) -> list[Row]:
-        import torch
-
-        from pipeline.workflows.probes.blocks import heads_on
+        from pipeline.workflows.probes.blocks import control_limits, heads_on
 
         task.check_fits(max(self.lengths))
         network, rows = task.model.network, []
-        with torch.no_grad():
-            limits = [control_limits(network, block, self.norm) for block in blocks_of(network)]
-            for k in self.lengths:
-                state = heads_on(network, task.model.layout.opening, k, task.ids)
-                for layer, (heads, longest) in enumerate(zip(state, limits, strict=True)):
-                    # In later layers the prompt also changes the state's own rows.
-                    shared = {"k": k, "layer": layer, "unconditional": layer == 0}
-                    rows += [
-                        shared | row for row in _tightest(heads, log_reach(heads, k, *longest))
-                    ]
+        limits = [control_limits(network, block, self.norm) for block in blocks_of(network)]
+        for k in self.lengths:
+            state = heads_on(network, task.model.layout.opening, k, task.ids)
+            for layer, (heads, longest) in enumerate(zip(state, limits, strict=True)):
+                # In later layers the prompt also changes the state's own rows.
+                shared = {"k": k, "layer": layer, "unconditional": layer == 0}
+                rows += [shared | row for row in _tightest(heads, log_reach(heads, k, *longest))]
         return rows
 
     @staticmethod
@@ -109,10 +102,8 @@ class AttentionBound(Probe):
             f"""SELECT {ARM}, k, layer, min(log10_ratio) AS tightest FROM attention_bound
             WHERE error IS NULL GROUP BY ALL ORDER BY ALL"""
         )
-        y = "tightest", "log10 (reach / output)"
-        plot = Lines(
-            rows, ("layer", "layer"), y, lambda row: f"k = {row['k']}", arm_namer(rows), level=0
-        )
+        x, y = ("layer", "layer"), ("tightest", "log10 (reach / output)")
+        plot = Lines(rows, x, y, lambda row: f"k = {row['k']}", arm_namer(rows), level=0)
         caption = "Each layer's tightest head. At 0 and above the bound rules nothing out."
         yield Chart("attention_bound", caption, rows, plot)
 
@@ -122,28 +113,6 @@ def log_reach(heads: Heads, k: int, longest_key: Tensor, longest_value: Tensor) 
     alpha = heads.queries.norm(dim=2) * longest_key[:, None]
     reach: Tensor = math.log(k) + alpha + longest_value.log()[:, None]
     return reach - heads.scores.logsumexp(2)
-
-
-def control_limits(network: Any, block: Any, longest_row: float | None) -> list[Tensor]:
-    """[heads] each: the longest key and the longest value that a control row can have."""
-    import torch
-
-    from pipeline.workflows.probes.blocks import project
-
-    norm = block.get_submodule(architecture_of(network).attention_norm)
-    gain, shift = norm.weight, getattr(norm, "bias", None)
-    # An affine layer is known from what it makes of nothing and of each unit vector.
-    units = torch.cat([torch.zeros_like(gain[None]), torch.eye(len(gain)).to(gain)])
-    limits = []
-    for images in project(network, block, units)[1:]:
-        bias = images[:, 0].double()
-        weight = images[:, 1:].double() - bias[:, None]  # [heads, width, head width]
-        if longest_row is None:  # The norm gives gain * z + shift, with |z| <= sqrt(width).
-            bias = bias if shift is None else bias + shift.double() @ weight
-            weight = gain.double()[:, None] * weight
-        stretch = torch.linalg.matrix_norm(weight, 2)
-        limits.append(stretch * (longest_row or math.sqrt(len(gain))) + bias.norm(dim=1))
-    return limits
 
 
 def _tightest(heads: Heads, reach: Tensor) -> Iterator[Row]:

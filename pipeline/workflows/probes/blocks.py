@@ -1,9 +1,10 @@
 """What the probes compute inside a model's blocks. It imports torch, so they import it late."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +16,8 @@ from pipeline.core.records import NO_PROMPT, Tokens
 from pipeline.engine.kernels import fast_copy
 from pipeline.methods.optimisers import Optimiser
 from pipeline.models.architectures import architecture_of, blocks_of
-from pipeline.models.model import Model
 from pipeline.verifier.replay import forward
-from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.block_probe import BlockProbe
-
-Function: TypeAlias = Callable[[Tensor], Tensor]  # of [positions, width] vectors
+from pipeline.workflows.probes.base import BlockProbe, ProbeTask
 
 
 def _hidden_of(output: Any) -> Tensor:
@@ -29,26 +26,32 @@ def _hidden_of(output: Any) -> Tensor:
     return hidden
 
 
-def through_head(network: Any, hidden: Tensor) -> Tensor:
+def _through_head(network: Any, hidden: Tensor) -> Tensor:
     norm = network.base_model.get_submodule(architecture_of(network).final_norm)
     logits: Tensor = network.get_output_embeddings()(norm(hidden))
     return logits
 
 
-def activations(model: Model, ids: list[int]) -> Iterator[tuple[Any, Tensor, Tensor]]:
-    """Each block, with its attention's input and its own output at the positions of `ids`."""
-    given, hidden = [], []
-    blocks, projection = blocks_of(model.network), architecture_of(model.network).projections[0]
+def layer_readings(task: ProbeTask, ids: list[int]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+    """For each block and each view of the lens, a token and its score at each position."""
+    model, network, given, outputs = task.model, task.model.network, [], []
+    blocks, architecture = blocks_of(network), architecture_of(network)
     with ExitStack() as hooks:
         for block in blocks:
-            before = block.get_submodule(projection).register_forward_pre_hook
+            before = block.get_submodule(architecture.projections[0]).register_forward_pre_hook
             hooks.enter_context(before(lambda _, inputs: given.append(inputs[0][0, -len(ids) :])))
-            after = block.register_forward_hook
-            hooks.enter_context(
-                after(lambda *call: hidden.append(_hidden_of(call[2])[-len(ids) :]))
-            )
+            hooks.enter_context(block.register_forward_hook(lambda *call: outputs.append(call[2])))
         forward(model, model.layout.frame(ids, [0]), NO_PROMPT)
-    return zip(blocks, given, hidden, strict=True)
+    for block, rows, output in zip(blocks, given, outputs, strict=True):
+        logits = _through_head(network, _hidden_of(output)[-len(ids) :])
+        probability, likeliest = logits.float().softmax(1).max(1)
+        # What a position's values add to the stream of one that attends to it alone.
+        values = project(network, block, rows)[2].transpose(0, 1).flatten(1)
+        write = block.get_submodule(architecture.attention_output)
+        written = (write(values) - write(torch.zeros_like(values[:1]))).float()
+        nearest = task.embeddings.nearest(written, 1, "cosine")[:, 0]
+        cosine = torch.cosine_similarity(written, task.embeddings.of(nearest))
+        yield {"residual": (likeliest, probability), "value": (nearest, cosine)}
 
 
 class _StopForward(Exception):
@@ -63,8 +66,10 @@ class FirstBlocks:
         self._settings, self._task = settings, task
         self._network = task.model.network
         self._opening = self.embed(list(task.model.layout.opening))
-        self.depth = settings.blocks or len(blocks_of(self._network))
-        self.cells = {"blocks": self.depth, "head": settings.head, "untrained": settings.untrained}
+        self._depth = settings.blocks or len(blocks_of(self._network))
+        self.cells = {"blocks": self._depth, "head": settings.head, "untrained": settings.untrained}
+        self.truth = self.embed(task.ids)
+        self.wanted = self(self.truth)  # the output that a descent tries to match
 
     def __call__(self, vectors: Tensor, *, head: bool | None = None) -> Tensor:
         def stop(_block: Any, _inputs: Any, output: Any) -> None:
@@ -72,12 +77,12 @@ class FirstBlocks:
 
         inputs = torch.cat([self._opening, vectors])[None].to(self._network.dtype)
         try:
-            with blocks_of(self._network)[self.depth - 1].register_forward_hook(stop):
+            with blocks_of(self._network)[self._depth - 1].register_forward_hook(stop):
                 self._network.base_model(inputs_embeds=inputs, use_cache=False)
         except _StopForward as stopped:
             hidden: Tensor = stopped.args[0]
         if self._settings.head if head is None else head:
-            hidden = through_head(self._network, hidden)
+            hidden = _through_head(self._network, hidden)
         return hidden.to(vectors.dtype)
 
     def embed(self, ids: list[int]) -> Tensor:
@@ -93,44 +98,33 @@ class FirstBlocks:
         nearest = self._task.embeddings.nearest(vectors.float(), top, self._settings.projection)
         return nearest.T.cpu().numpy()
 
-    def optimiser(self, stride: float) -> Optimiser:
-        name, rate = self._settings.optimiser, self._settings.rate
-        return Optimiser.scaled_to(self._task.embeddings, name, rate, stride)
+    def distance(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        order = 1 if self._settings.distance == "l1" else 2
+        norm: Tensor = torch.linalg.vector_norm(ours - theirs, order)
+        return norm
 
+    def descend(
+        self, vectors: Tensor, stride: float, steps: int, free: slice = slice(None)
+    ) -> Iterator[tuple[Tensor, float]]:
+        """Each point with its output's distance from the wanted one: the start, then `steps` more.
 
-def distance(ours: Tensor, theirs: Tensor, kind: str) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(ours - theirs, 1 if kind == "l1" else 2)
-    return norm
-
-
-def descend(
-    function: Function,
-    wanted: Tensor,
-    vectors: Tensor,
-    optimiser: Optimiser,
-    steps: int,
-    kind: str = "l1",
-    free: slice = slice(None),
-) -> Iterator[tuple[Tensor, float]]:
-    """Each point with its output's distance from `wanted`: the start, then `steps` more.
-
-    Only the `free` dimensions move, at a rate that falls evenly to a tenth.
-    """
-    memory: list[Tensor] = []
-    for step in range(steps + 1):
-        vectors = vectors.detach().requires_grad_(step < steps)
-        with torch.enable_grad():
-            loss = distance(function(vectors), wanted, kind)
-        if not loss.isfinite():
-            raise PairError("The output is not a number. Lower the rate, or use fp32.")
-        yield vectors.detach(), float(loss.detach())
-        if step < steps:
-            gradient = torch.autograd.grad(loss, vectors)[0][:, free]
-            rate = optimiser.rate * float(np.interp(step, [0, max(steps - 1, 1)], [1, 0.1]))
-            vectors = vectors.detach().clone()
-            vectors[:, free], *memory = replace(optimiser, rate=rate)(
-                vectors[:, free], gradient, *memory
-            )
+        Only the `free` dimensions move, at a rate that falls evenly to a tenth.
+        """
+        settings, embeddings = self._settings, self._task.embeddings
+        optimiser = Optimiser.scaled_to(embeddings, settings.optimiser, settings.rate, stride)
+        memory: list[Tensor] = []
+        for step in range(steps + 1):
+            vectors = vectors.detach().requires_grad_(step < steps)
+            with torch.enable_grad():
+                loss = self.distance(self(vectors), self.wanted)
+            if not loss.isfinite():
+                raise PairError("The output is not a number. Lower the rate, or use fp32.")
+            yield vectors.detach(), float(loss.detach())
+            if step < steps:
+                gradient = torch.autograd.grad(loss, vectors)[0][:, free]
+                rate = optimiser.rate * float(np.interp(step, [0, max(steps - 1, 1)], [1, 0.1]))
+                update, vectors = replace(optimiser, rate=rate), vectors.detach().clone()
+                vectors[:, free], *memory = update(vectors[:, free], gradient, *memory)
 
 
 @dataclass(frozen=True)
@@ -168,12 +162,22 @@ def _for_each_head(shared: Tensor, heads: int) -> Tensor:
     return shared.repeat_interleave(heads // len(shared), dim=0)
 
 
-def value_outputs(network: Any, block: Any, given: Tensor) -> Tensor:
-    """What a position's values add to the stream of one that attends to it alone."""
-    values = project(network, block, given)[2].transpose(0, 1).flatten(1)
-    output = block.get_submodule(architecture_of(network).attention_output)
-    written: Tensor = output(values) - output(torch.zeros_like(values[:1]))
-    return written
+def control_limits(network: Any, block: Any, longest_row: float | None) -> list[Tensor]:
+    """[heads] each: the longest key and the longest value that a control row can have."""
+    norm = block.get_submodule(architecture_of(network).attention_norm)
+    gain, shift = norm.weight, getattr(norm, "bias", None)
+    # An affine layer is known from what it makes of nothing and of each unit vector.
+    units = torch.cat([torch.zeros_like(gain[None]), torch.eye(len(gain)).to(gain)])
+    limits = []
+    for images in project(network, block, units)[1:]:
+        bias = images[:, 0].double()
+        weight = images[:, 1:].double() - bias[:, None]  # [heads, width, head width]
+        if longest_row is None:  # The norm gives gain * z + shift, with |z| <= sqrt(width).
+            bias = bias if shift is None else bias + shift.double() @ weight
+            weight = gain.double()[:, None] * weight
+        stretch = torch.linalg.matrix_norm(weight, 2)
+        limits.append(stretch * (longest_row or math.sqrt(len(gain))) + bias.norm(dim=1))
+    return limits
 
 
 def heads_on(network: Any, opening: tuple[int, ...], k: int, state: list[int]) -> list[Heads]:

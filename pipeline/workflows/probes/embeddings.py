@@ -1,6 +1,7 @@
 """The shape of the input embeddings."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,18 +22,16 @@ class EmbeddingStatistics(Probe):
     table = "embeddings"
     title = "Embeddings"
     needs_text = False
-    columns = pa.schema(
-        {
-            "dimension": pa.int32(),
-            "mean": pa.float64(),
-            "spread": pa.float64(),
-            "token_id": pa.int32(),
-            "token": pa.string(),
-            "norm": pa.float64(),
-            "mean_distance": pa.float64(),
-            "mean_squared_distance": pa.float64(),
-        }
-    )
+    columns: ClassVar = {
+        "dimension": pa.int32(),
+        "mean": pa.float64(),
+        "spread": pa.float64(),
+        "token_id": pa.int32(),
+        "token": pa.string(),
+        "norm": pa.float64(),
+        "mean_distance": pa.float64(),
+        "mean_squared_distance": pa.float64(),
+    }
     summary = f"""
         SELECT {ARM}, count(norm) AS tokens, avg(spread) AS spread, avg(norm) AS norm,
             avg(mean_distance) AS mean_distance, avg(mean_squared_distance) AS mean_squared_distance

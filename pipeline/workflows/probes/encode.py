@@ -1,19 +1,17 @@
 """A whole text from one input vector, or a few."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 from pydantic import PositiveFloat, PositiveInt
 
-from pipeline.analysis.charts import Chart, Lines
-from pipeline.analysis.rows import ARM, Database, Row, arm_namer
+from pipeline.analysis.charts import Chart
+from pipeline.analysis.rows import ARM, Database, Row
 from pipeline.core.errors import PairError
 from pipeline.core.records import Floats
 from pipeline.core.settings import setting
@@ -21,10 +19,7 @@ from pipeline.engine.requests import Compute, Gradient, Steps, unchanged
 from pipeline.goals.problem import Problem
 from pipeline.methods.optimisers import full_matrix_step
 from pipeline.settings.study import Lengths
-from pipeline.workflows.probes.base import Probe, ProbeTask
-
-if TYPE_CHECKING:
-    from pipeline.models.model import Model
+from pipeline.workflows.probes.base import Probe, ProbeTask, line_chart
 
 # In units of the start's entries. These are at least 1, far above most embeddings', so that the
 # vector outweighs what the blocks add to it, and each block sees it nearly as it is.
@@ -44,20 +39,18 @@ class Encode(Probe):
 
     table = "encode"
     title = "A text from a vector"
-    columns = pa.schema(
-        {
-            "tokens": pa.int32(),
-            "target_ids": pa.list_(pa.int32()),
-            "success": pa.bool_(),
-            "stopped": pa.string(),
-            "steps": pa.int32(),
-            "loss": pa.float64(),
-            "margin": pa.float64(),
-            "written": pa.string(),
-            "tokens_written": pa.int32(),
-            "prompt_embeddings": pa.list_(pa.list_(pa.float32())),
-        }
-    )
+    columns: ClassVar = {
+        "tokens": pa.int32(),
+        "target_ids": pa.list_(pa.int32()),
+        "success": pa.bool_(),
+        "stopped": pa.string(),
+        "steps": pa.int32(),
+        "loss": pa.float64(),
+        "margin": pa.float64(),
+        "written": pa.string(),
+        "tokens_written": pa.int32(),
+        "prompt_embeddings": pa.list_(pa.list_(pa.float32())),
+    }
     summary = f"""
         SELECT {ARM}, tokens, count(*) AS texts, avg(success::int) AS success,
             avg(tokens_written / tokens) AS share_written, avg(steps) AS steps
@@ -69,7 +62,7 @@ class Encode(Probe):
         for length in [*(n for n in self.prefixes if n < len(task.ids)), len(task.ids)]:
             problem = model.layout.frame([], task.ids[:length])
             vectors, row = yield from self._descend(task, problem)
-            written = _generate(model, problem, vectors)
+            written = _generate(task, problem, vectors)
             same = map(int.__eq__, written, problem.target)
             row |= {
                 "tokens": length,
@@ -112,16 +105,16 @@ class Encode(Probe):
     def charts(database: Database, summary: list[Row]) -> Iterator[Chart]:
         x = "tokens", "the text's length in tokens"
         y = "success", "share of texts written whole"
-        plot = Lines(summary, x, y, arm_namer(summary), share=True)
-        yield Chart("encode", "Texts that the model writes from free vectors alone.", summary, plot)
+        caption = "Texts that the model writes from free vectors alone."
+        yield line_chart("encode", caption, summary, x, y, share=True)
 
 
-def _generate(model: Model, problem: Problem, vectors: Floats) -> list[int]:
+def _generate(task: ProbeTask, problem: Problem, vectors: Floats) -> list[int]:
     """Greedy decoding by the verifier's forward, which sees only what it has itself written."""
     from pipeline.verifier.replay import forward
 
     written: list[int] = []
     for _ in problem.target:
-        logits = forward(model, replace(problem, target=(*written, 0)), vectors)
+        logits = forward(task.model, replace(problem, target=(*written, 0)), vectors)
         written.append(int(logits[-1].argmax()))
     return written

@@ -1,24 +1,43 @@
-"""`reach explore`: the tokens that prompts can make a model say after a state."""
+"""`reach explore`: the tokens that prompts can make a model say after a state.
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+The search has an evaluator for which any new token wins, and two methods. Prompts come shortest
+first, so the first to reach a token is the shortest found.
+"""
 
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import filterfalse
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from pipeline.analysis.charts import Chart, Lines
-from pipeline.analysis.rows import ARM, Database, Row, arm_namer
+from pipeline.analysis.charts import Chart
+from pipeline.analysis.rows import ARM, Database, Row
 from pipeline.core.errors import InputError, PairError
+from pipeline.core.records import NO_PROMPT, Tokens
 from pipeline.core.settings import setting
-from pipeline.engine.requests import Steps
-from pipeline.search.prompts import AllowedTokens
+from pipeline.engine.requests import Parallel, Predict, Score, Scores, Steps
+from pipeline.methods.auto.seeds import SeedPrompts
+from pipeline.search.account import Account, BudgetSpent
+from pipeline.search.built_in_task import BuiltInTask
+from pipeline.search.evaluator import Evaluator
+from pipeline.search.method import BuiltIn
+from pipeline.search.prompts import AllowedTokens, TriedPrompts
 from pipeline.search.state import SearchState
 from pipeline.settings.study import USUAL_LENGTHS, Job, Lengths
-from pipeline.workflows.probes.base import Probe, ProbeTask
-from pipeline.workflows.probes.reachable_set import AnyNewToken, Thompson, Uniform
+from pipeline.verifier.verdict import Replay, Verdict
+from pipeline.workflows.probes.base import Probe, ProbeTask, line_chart
 
 if TYPE_CHECKING:
     from pipeline.models.source import ModelInfo
+
+_BATCH = 32
+_BLANK = -1  # in a pattern, where the token to be reached goes
+_PATTERNS = 6  # of seed prompts. One more pattern changes a token of a prompt that worked.
+_DISCOUNT = 0.95  # of the wins and losses in each round, since the easy tokens run out
 
 
 class Explore(Probe):
@@ -31,22 +50,20 @@ class Explore(Probe):
     table = "explore"
     title = "Reachable sets"
     text_column = "state"
-    columns = pa.schema(
-        {
-            "state_ids": pa.list_(pa.int32()),
-            "token": pa.string(),
-            "token_id": pa.int32(),
-            "k": pa.int32(),
-            "prompt": pa.string(),
-            "prompt_ids": pa.list_(pa.int32()),
-            "margin": pa.float64(),
-            "base_rank": pa.int32(),
-            "passes_to_reach": pa.float64(),
-            "lengths": pa.list_(pa.int32()),
-            "exact_up_to": pa.int32(),
-            "state_passes": pa.float64(),
-        }
-    )
+    columns: ClassVar = {
+        "state_ids": pa.list_(pa.int32()),
+        "token": pa.string(),
+        "token_id": pa.int32(),
+        "k": pa.int32(),
+        "prompt": pa.string(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "margin": pa.float64(),
+        "base_rank": pa.int32(),
+        "passes_to_reach": pa.float64(),
+        "lengths": pa.list_(pa.int32()),
+        "exact_up_to": pa.int32(),
+        "state_passes": pa.float64(),
+    }
     summary = f"""
         WITH found AS (
             SELECT {ARM}, state_id, unnest(lengths) AS within, k, state_passes FROM explore
@@ -89,8 +106,8 @@ class Explore(Probe):
     @staticmethod
     def charts(database: Database, summary: list[Row]) -> Iterator[Chart]:
         size = "mean_tokens", "tokens reached from a state"
-        plot = Lines(summary, ("k", "k, tokens allowed"), size, arm_namer(summary))
-        yield Chart("explore_by_k", "The reachable set's size: a lower bound.", summary, plot)
+        caption = "The reachable set's size: a lower bound."
+        yield line_chart("explore_by_k", caption, summary, ("k", "k, tokens allowed"), size)
         rows = database.rows(
             f"""WITH arms AS (
                 SELECT {ARM}, count(DISTINCT state_id) AS states, max(state_passes) AS most
@@ -104,6 +121,145 @@ class Explore(Probe):
                 sum(tokens) OVER (PARTITION BY {ARM} ORDER BY passes) / states AS mean_tokens
             FROM found ORDER BY ALL"""
         )
-        plot = Lines(rows, ("passes", "passes"), size, arm_namer(rows), steps=True)
         caption = "As the search goes on, shortest prompts first."
-        yield Chart("explore_by_passes", caption, rows, plot)
+        yield line_chart("explore_by_passes", caption, rows, ("passes", "passes"), size, steps=True)
+
+
+class AnyNewToken(Evaluator):
+    """A prompt's loss is 0 if it gave a new token, which is replayed and kept here, and else 1. No
+    margin is above 0, since no one prompt ends the search.
+    """
+
+    def __init__(self, task: ProbeTask) -> None:
+        super().__init__(task.model.layout.frame(task.ids, [0]))
+        self.found: dict[int, Row] = {}
+        self.prompts: list[Tokens] = []  # that worked
+        self.ranks = NO_PROMPT  # [vocabulary], with no prompt
+        self._model, self._state_ids = task.model, task.ids
+
+    def predict_unprompted(self, account: Account) -> Steps[None]:
+        prediction = yield from account.ask(Predict(self.problem, NO_PROMPT))
+        probabilities = prediction.target[0].cpu().numpy()
+        if not np.isfinite(probabilities).all():
+            raise PairError("The model's output is not a number. If fp16 overflowed, use bf16.")
+        self.ranks = np.argsort(np.argsort(-probabilities, kind="stable"))
+        first = Replay(self.problem.saying((int(probabilities.argmax()),)), NO_PROMPT)
+        self._keep(first, (yield from account.confirmed(first)), account)
+
+    def ask(self, account: Account, request: Any, k: int) -> Steps[Any]:
+        return self._score(account, request) if isinstance(request, Score) else account.ask(request)
+
+    def _score(self, account: Account, request: Score) -> Steps[Scores]:
+        """Replays a prompt for each new token, and another where that one does not hold."""
+        tokens = (yield from account.ask(request)).top_token
+        untried, loss = tokens >= 0, np.ones(len(tokens), np.float32)
+        while len(rows := np.flatnonzero(untried & ~np.isin(tokens, list(self.found)))):
+            rows = rows[np.unique(tokens[rows], return_index=True)[1]]
+            if len(rows) > account.affordable:
+                raise BudgetSpent
+            untried[rows] = False
+            saying = self.problem.saying
+            claims = [Replay(saying((int(tokens[n]),)), request.prompts[n]) for n in rows]
+            verdicts = yield Parallel(list(map(account.ask, claims)))
+            for row, claim, verdict in zip(rows, claims, verdicts, strict=True):
+                if verdict.narrow:
+                    if account.affordable < 1:
+                        raise BudgetSpent
+                    verdict = yield from account.ask(replace(claim, alone=True))
+                loss[row] = not self._keep(claim, verdict, account)
+        return Scores(loss, np.full_like(loss, -np.inf), tokens)
+
+    def _keep(self, claim: Replay, verdict: Verdict, account: Account) -> bool:
+        if verdict.reached:
+            (token,), prompt = claim.problem.target, claim.prompt.astype(np.int64)
+            self.prompts += [prompt] * bool(len(prompt))
+            self.found[token] = {
+                "state_ids": self._state_ids,
+                "token": self._model.layout.target_text(claim.problem),
+                "token_id": token,
+                "k": len(prompt),
+                "prompt": self._model.vocabulary.decode(prompt),
+                "prompt_ids": prompt.tolist(),
+                "margin": verdict.margin,
+                "base_rank": int(self.ranks[token]),
+                "passes_to_reach": account.spent,
+            }
+        return verdict.reached
+
+
+class Uniform(BuiltIn):
+    """The control: random prompts, with the budget split evenly among the lengths."""
+
+    def search(self, task: BuiltInTask) -> Steps[None]:
+        for k, stop in _shares(task, task.lengths):
+            yield from _draw(task, k, stop)
+
+
+class Thompson(BuiltIn):
+    """Sweeps the lengths that it can afford to. At the others it puts unreached tokens in prompts,
+    and picks each prompt's pattern by Thompson sampling: a pattern's chance of giving a new token
+    has a beta posterior, from its wins and losses.
+    """
+
+    tokens: Any  # the `AnyNewToken` that judges it
+
+    def search(self, task: BuiltInTask) -> Steps[None]:
+        blank, swept = np.array([[_BLANK]]), 0
+        seeds = SeedPrompts.of(blank, task.problem, task.vocabulary, task.tokens, task.rng)
+        while swept < task.lengths[-1] and self._can_sweep(task, swept + 1):
+            yield from task.sweep(swept := swept + 1)
+        for k, stop in _shares(task, [k for k in task.lengths if k > swept]):
+            yield from self._sample(task, seeds.of_length(k), stop)
+
+    def _can_sweep(self, task: BuiltInTask, k: int) -> bool:
+        count = int(len(task.tokens) ** k)
+        return count + min(count, len(self.tokens.ranks)) <= task.budget - task.spent
+
+    def _sample(self, task: BuiltInTask, seeds: Tokens, stop: float) -> Steps[None]:
+        wins, losses = np.ones((2, _PATTERNS + 1))
+        unreached, tried = self._unreached(task.allowed), TriedPrompts()
+        while count := _batch_size(task, stop):
+            patterns = task.rng.beta(wins, losses, (count, len(wins))).argmax(1)
+            prompts = self._fill(task.rng, seeds, patterns, np.fromiter(unreached, np.int64, count))
+            won = np.zeros(count, bool)
+            if new := tried.new_rows(prompts):
+                won[new] = (yield from task.score(prompts[new])).loss == 0
+            else:
+                yield from _draw(task, seeds.shape[1], min(stop, task.spent + 2 * count))
+            wins, losses = (
+                1 + _DISCOUNT * (record - 1) + np.bincount(patterns, outcome, len(record))
+                for record, outcome in ((wins, won), (losses, ~won))
+            )
+
+    def _unreached(self, allowed: Tokens) -> Iterator[int]:
+        """Tokens that are not yet reached, the likeliest first, round and round."""
+        ranked = allowed[np.argsort(self.tokens.ranks[allowed])].tolist()
+        while True:
+            yield from list(filterfalse(self.tokens.found.__contains__, ranked)) or ranked
+
+    def _fill(
+        self, rng: np.random.Generator, seeds: Tokens, patterns: Tokens, tokens: Tokens
+    ) -> Tokens:
+        prompts, worked, k = seeds[patterns % len(seeds)], self.tokens.prompts, seeds.shape[1]
+        if worked and len(rows := np.flatnonzero(patterns == _PATTERNS)):
+            prompts[rows] = [
+                np.resize(worked[n], k) for n in rng.integers(len(worked), size=len(rows))
+            ]
+            prompts[rows, rng.integers(k, size=len(rows))] = _BLANK
+        return np.where(prompts == _BLANK, tokens[:, None], prompts)
+
+
+def _shares(task: BuiltInTask, lengths: Sequence[int]) -> Iterator[tuple[int, float]]:
+    """Each length, with what may have been spent when it ends."""
+    for index, k in enumerate(lengths):
+        yield k, task.spent + (task.budget - task.spent) / (len(lengths) - index)
+
+
+def _draw(task: BuiltInTask, k: int, stop: float) -> Steps[None]:
+    while count := _batch_size(task, stop):
+        yield from task.score(task.random_prompts(count, k))
+
+
+def _batch_size(task: BuiltInTask, stop: float) -> int:
+    """How many prompts to score, if each may need a replay."""
+    return max(min(_BATCH, math.floor((stop - task.spent) / 2)), 0)

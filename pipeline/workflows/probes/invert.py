@@ -1,16 +1,15 @@
 """How much of a text a block's output keeps: descent from noise, read back as tokens."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import pyarrow as pa
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from pipeline.analysis.charts import Chart, Lines
-from pipeline.analysis.rows import ARM, Database, Row, arm_namer
+from pipeline.analysis.charts import Chart
+from pipeline.analysis.rows import ARM, Database, Row
 from pipeline.core.settings import setting
-from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.block_probe import BLOCK_COLUMNS, BlockProbe
+from pipeline.workflows.probes.base import BLOCK_COLUMNS, BlockProbe, ProbeTask, line_chart
 
 _READINGS, _POINTS = 5, 50
 _STRIDE = 0.2
@@ -27,21 +26,19 @@ class Invert(BlockProbe):
 
     table = "invert"
     title = "Inverting a hidden state"
-    columns = pa.schema(
-        {
-            **BLOCK_COLUMNS,
-            "tokens": pa.int32(),
-            "tokens_recovered": pa.int32(),
-            "readings": pa.list_(pa.string()),
-            "reading_ids": pa.list_(pa.list_(pa.int32())),
-            "distance": pa.float64(),
-            "shifted_distance": pa.float64(),
-            "input_distance": pa.float64(),
-            "repetition": pa.float64(),
-            "same_next_token": pa.bool_(),
-            "path": pa.list_(pa.struct({"step": pa.int32(), "distance": pa.float64()})),
-        }
-    )
+    columns: ClassVar = {
+        **BLOCK_COLUMNS,
+        "tokens": pa.int32(),
+        "tokens_recovered": pa.int32(),
+        "readings": pa.list_(pa.string()),
+        "reading_ids": pa.list_(pa.list_(pa.int32())),
+        "distance": pa.float64(),
+        "shifted_distance": pa.float64(),
+        "input_distance": pa.float64(),
+        "repetition": pa.float64(),
+        "same_next_token": pa.bool_(),
+        "path": pa.list_(pa.struct({"step": pa.int32(), "distance": pa.float64()})),
+    }
     summary = f"""
         SELECT {ARM}, count(*) AS texts, sum(tokens_recovered) / sum(tokens) AS recovered,
             avg(distance) AS distance, avg(shifted_distance) AS shifted_distance,
@@ -50,17 +47,14 @@ class Invert(BlockProbe):
         FROM invert WHERE error IS NULL GROUP BY ALL ORDER BY ALL"""
 
     def run(self, task: ProbeTask) -> list[Row]:
-        from pipeline.workflows.probes.blocks import FirstBlocks, descend, distance
+        from pipeline.workflows.probes.blocks import FirstBlocks
 
-        blocks, ids, kind = FirstBlocks(self, task), task.ids, self.distance
-        truth = blocks.embed(ids)
-        wanted, shifted = blocks(truth), blocks(truth + self.shift * blocks.noise(truth))
+        blocks, ids, path = FirstBlocks(self, task), task.ids, []
+        truth = blocks.truth
+        shifted = blocks(truth + self.shift * blocks.noise(truth))
         noise = task.embeddings.spread * blocks.noise(truth)
         start = self.mix * truth + (1 - self.mix) * noise
-
-        optimiser, path = blocks.optimiser(_STRIDE), []
-        points = descend(blocks, wanted, start, optimiser, self.steps, kind)
-        for step, (vectors, loss) in enumerate(points):  # noqa: B007
+        for step, (vectors, loss) in enumerate(blocks.descend(start, _STRIDE, self.steps)):  # noqa: B007
             if (self.steps - step) % max(self.steps // _POINTS, 1) == 0:
                 path.append({"step": step, "distance": loss})
 
@@ -73,8 +67,8 @@ class Invert(BlockProbe):
             "readings": task.model.vocabulary.decode_each(readings),
             "reading_ids": readings,
             "distance": loss,
-            "shifted_distance": float(distance(shifted, wanted, kind)),
-            "input_distance": float(distance(vectors, truth, kind)),
+            "shifted_distance": float(blocks.distance(shifted, blocks.wanted)),
+            "input_distance": float(blocks.distance(vectors, truth)),
             "repetition": 1 - len(set(readings[0])) / len(ids),
             "same_next_token": bool(ours.argmax() == theirs.argmax()),
             "path": path,
@@ -87,7 +81,6 @@ class Invert(BlockProbe):
             f"""SELECT {ARM}, point.step AS step, avg(point.distance / shifted_distance) AS distance
             FROM (SELECT *, unnest(path) AS point FROM invert) GROUP BY ALL ORDER BY ALL"""
         )
-        y = "distance", "distance, over the shifted input's"
-        plot = Lines(rows, ("step", "step"), y, arm_namer(rows), log_y=True, steps=True, level=1)
+        x, y = ("step", "step"), ("distance", "distance, over the shifted input's")
         caption = "Below 1, the output is nearer than that of the true input with a little noise."
-        yield Chart("invert", caption, rows, plot)
+        yield line_chart("invert", caption, rows, x, y, log_y=True, steps=True, level=1)

@@ -1,23 +1,17 @@
 """Each layer and position read as a token, and the prediction from the last few tokens alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
 import pyarrow as pa
 
-from pipeline.analysis.charts import Chart, Lines, TokenGrids
-from pipeline.analysis.rows import ARM, Database, Row, arm_namer
-from pipeline.core.records import NO_PROMPT, Tokens
+from pipeline.analysis.charts import Chart, TokenGrids
+from pipeline.analysis.rows import ARM, Database, Row
+from pipeline.core.records import NO_PROMPT
 from pipeline.core.settings import Text, setting
-from pipeline.workflows.probes.base import Probe, ProbeTask
-from pipeline.workflows.probes.block_probe import check_blocks
+from pipeline.workflows.probes.base import Probe, ProbeTask, check_blocks, line_chart
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from pipeline.models.source import ModelInfo
 
 _EVERY_CONTEXT_UP_TO = 16  # after which they double
@@ -30,20 +24,18 @@ class Lens(Probe):
 
     table = "lens"
     title = "Layer by layer"
-    columns = pa.schema(
-        {
-            "view": pa.string(),
-            "prompted": pa.bool_(),
-            "layer": pa.int32(),
-            "position": pa.int32(),
-            "token": pa.string(),
-            "context": pa.int32(),
-            "nearest": pa.string(),
-            "nearest_id": pa.int32(),
-            "score": pa.float64(),
-            "divergence": pa.float64(),
-        }
-    )
+    columns: ClassVar = {
+        "view": pa.string(),
+        "prompted": pa.bool_(),
+        "layer": pa.int32(),
+        "position": pa.int32(),
+        "token": pa.string(),
+        "context": pa.int32(),
+        "nearest": pa.string(),
+        "nearest_id": pa.int32(),
+        "score": pa.float64(),
+        "divergence": pa.float64(),
+    }
     summary = f"""
         WITH last AS (
             FROM lens WHERE error IS NULL AND view = 'residual'
@@ -52,19 +44,16 @@ class Lens(Probe):
         SELECT {ARM}, text_id, prompted, list(nearest ORDER BY layer) AS next_token_by_layer
         FROM last GROUP BY ALL ORDER BY ALL LIMIT 40"""
 
-    def check(self, model: ModelInfo) -> None:
+    def check(self, model: "ModelInfo") -> None:
         check_blocks(model)
 
     def run(self, task: ProbeTask) -> list[Row]:
-        import torch
-
         prompt = task.model.vocabulary.encode(self.prompt or "")
         task.check_fits(len(prompt))
         rows = []
         for before in ([], prompt) if prompt else ([],):
             ids = [*before, *task.ids]
-            with torch.no_grad():
-                views = *_grid(task, ids), *_last_tokens(task, ids)
+            views = *_grid(task, ids), *_last_tokens(task, ids)
             rows += [row | {"prompted": bool(before)} for row in views]
         return rows
 
@@ -88,49 +77,34 @@ class Lens(Probe):
             WHERE view = 'ngram' GROUP BY ALL ORDER BY ALL"""
         )
         x, y = ("context", "last tokens kept"), ("divergence", "KL from the whole text's")
-        plot = Lines(tails, x, y, arm_namer(tails), _prompting)
-        yield Chart("lens_ngram", "The model as an n-gram model.", tails, plot)
+        caption = "The model as an n-gram model."
+        yield line_chart("lens_ngram", caption, tails, x, y, panel=_prompting)
 
 
 def _grid(task: ProbeTask, ids: list[int]) -> Iterator[Row]:
     """Positions count from the text's first token, so a prompt's are negative."""
-    from pipeline.workflows.probes.blocks import activations, through_head, value_outputs
+    from pipeline.workflows.probes.blocks import layer_readings
 
-    network, pieces = task.model.network, task.model.vocabulary.pieces
-    positions, tokens = range(len(task.ids) - len(ids), len(task.ids)), pieces(ids)
-    for layer, (block, given, hidden) in enumerate(activations(task.model, ids)):
-        probability, top_token = through_head(network, hidden).float().softmax(1).max(1)
-        readings = {
-            "residual": (top_token.cpu().numpy(), probability.tolist()),
-            "value": _nearest(task, value_outputs(network, block, given)),
-        }
-        for view, (nearest, scores) in readings.items():
-            columns = {"position": positions, "token": tokens, "nearest": pieces(nearest)}
-            table = pa.table(columns | {"nearest_id": nearest, "score": scores})
-            yield from (row | {"view": view, "layer": layer} for row in table.to_pylist())
-
-
-def _nearest(task: ProbeTask, vectors: Tensor) -> tuple[Tokens, list[float]]:
-    import torch
-
-    nearest = task.embeddings.nearest(vectors.float(), 1, "cosine")[:, 0]
-    cosines = torch.cosine_similarity(vectors.float(), task.embeddings.of(nearest))
-    return nearest.cpu().numpy(), cosines.tolist()
+    pieces = task.model.vocabulary.pieces
+    places = {"position": range(len(task.ids) - len(ids), len(task.ids)), "token": pieces(ids)}
+    for layer, views in enumerate(layer_readings(task, ids)):
+        for view, (tokens, scores) in views.items():
+            nearest = tokens.tolist()
+            read = {"nearest": pieces(nearest), "nearest_id": nearest, "score": scores.tolist()}
+            for row in pa.table(places | read).to_pylist():
+                yield row | {"view": view, "layer": layer}
 
 
 def _last_tokens(task: ProbeTask, ids: list[int]) -> Iterator[Row]:
     from pipeline.verifier.replay import forward
 
-    model = task.model
-
-    def prediction(context: int) -> Tensor:
-        logits = forward(model, model.layout.frame(ids[-context:], [0]), NO_PROMPT)
-        return logits[-1].float().log_softmax(0)
-
-    whole = prediction(len(ids))
-    contexts = {*range(1, _EVERY_CONTEXT_UP_TO), *(2 ** np.arange(20)).tolist(), len(ids)}
+    model, predictions = task.model, {}
+    contexts = {*range(1, _EVERY_CONTEXT_UP_TO), *(2**n for n in range(20)), len(ids)}
     for context in sorted(each for each in contexts if each <= len(ids)):
-        cut = prediction(context)
+        logits = forward(model, model.layout.frame(ids[-context:], [0]), NO_PROMPT)
+        predictions[context] = logits[-1].float().log_softmax(0)
+    whole = predictions[len(ids)]
+    for context, cut in predictions.items():
         yield {
             "view": "ngram",
             "context": context,

@@ -9,14 +9,6 @@ from pipeline.workflows.probes.invert import Invert
 from pipeline.workflows.probes.lens import Lens
 from pipeline.workflows.probes.walk import Walk
 
-_PROBES: tuple[type[Probe], ...] = (
-    Explore,
-    EmbeddingStatistics,
-    Encode,
-    Invert,
-    Walk,
-    Lens,
-    AttentionBound,
-)
-
+_PROBES: list[type[Probe]]
+_PROBES = [Explore, EmbeddingStatistics, Encode, Invert, Walk, Lens, AttentionBound]
 PROBES = {probe.table: probe for probe in _PROBES}

@@ -15,10 +15,7 @@ _FEWEST_SHARDS, _LARGEST_SHARD = 16, 64
 
 
 def run_probe(
-    probe: Probe,
-    job: Job,
-    texts: dict[str, str],
-    label: str | None,
+    probe: Probe, job: Job, texts: dict[str, str], label: str | None
 ) -> tuple[Results, list[ArmProgress]]:
     kind = probe.text_column
     if not texts and probe.needs_text:
@@ -49,14 +46,6 @@ def run_probe(
         untrained=probe.untrained_seed(job),
         precision=precision,
     )
-    plan = Plan(
-        job,
-        probe.table,
-        f"{kind}s",
-        models,
-        {name: experiment},
-        lambda _: shards,
-        take,
-        itemgetter(0),
-    )
+    arms = {name: experiment}
+    plan = Plan(job, probe.table, f"{kind}s", models, arms, lambda _: shards, take, itemgetter(0))
     return results, execute(lambda _: plan, results)

@@ -1,20 +1,18 @@
 """Walks away from a text's embeddings that try to leave a block's output as it was."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from operator import itemgetter
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import pyarrow as pa
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from pipeline.analysis.charts import Chart, Lines
-from pipeline.analysis.rows import ARM, Database, Row, arm_namer
+from pipeline.analysis.charts import Chart
+from pipeline.analysis.rows import ARM, Database, Row
 from pipeline.core.errors import InputError
 from pipeline.core.settings import setting
 from pipeline.settings.study import Job
-from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.block_probe import BLOCK_COLUMNS, BlockProbe
+from pipeline.workflows.probes.base import BLOCK_COLUMNS, BlockProbe, ProbeTask, line_chart
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,18 +35,16 @@ class Walk(BlockProbe):
 
     table = "walk"
     title = "Walks that keep the output"
-    columns = pa.schema(
-        {
-            **BLOCK_COLUMNS,
-            "kind": pa.string(),
-            "step": pa.int32(),
-            "input_distance": pa.float64(),
-            "output_distance": pa.float64(),
-            "ratio": pa.float64(),
-            "reading": pa.string(),
-            "reading_ids": pa.list_(pa.int32()),
-        }
-    )
+    columns: ClassVar = {
+        **BLOCK_COLUMNS,
+        "kind": pa.string(),
+        "step": pa.int32(),
+        "input_distance": pa.float64(),
+        "output_distance": pa.float64(),
+        "ratio": pa.float64(),
+        "reading": pa.string(),
+        "reading_ids": pa.list_(pa.int32()),
+    }
     summary = f"""
         WITH ends AS (
             FROM walk WHERE error IS NULL
@@ -65,38 +61,34 @@ class Walk(BlockProbe):
         return "fp64" if self.float64 else None
 
     def run(self, task: ProbeTask) -> list[Row]:
-        from pipeline.workflows.probes.blocks import FirstBlocks, distance
+        from pipeline.workflows.probes.blocks import FirstBlocks
 
         blocks, rows = FirstBlocks(self, task), []
-        truth = blocks.embed(task.ids)
-        wanted = blocks(truth)
         walks = {"orthogonal": self.orthogonal, "clamped": self.clamped}
         for kind in walks if self.kind == "both" else [self.kind]:
-            for step, vectors in enumerate(walks[kind](task, blocks, truth), 1):
+            for step, vectors in enumerate(walks[kind](task, blocks), 1):
                 if (self.steps - step) % max(self.steps // _POINTS, 1):
                     continue
-                moved = float(distance(vectors, truth, self.distance))
-                changed = float(distance(blocks(vectors), wanted, self.distance))
+                moved = float(blocks.distance(vectors, blocks.truth))
+                changed = float(blocks.distance(blocks(vectors), blocks.wanted))
                 (reading,) = blocks.read(vectors).tolist()
-                rows.append(
-                    {
-                        **blocks.cells,
-                        "kind": kind,
-                        "step": step,
-                        "input_distance": moved,
-                        "output_distance": changed,
-                        "ratio": moved / changed if changed else None,
-                        "reading": task.model.vocabulary.decode(reading),
-                        "reading_ids": reading,
-                    }
-                )
+                row = {
+                    "kind": kind,
+                    "step": step,
+                    "input_distance": moved,
+                    "output_distance": changed,
+                    "ratio": moved / changed if changed else None,
+                    "reading": task.model.vocabulary.decode(reading),
+                    "reading_ids": reading,
+                }
+                rows.append(blocks.cells | row)
         return rows
 
-    def orthogonal(self, task: ProbeTask, blocks: FirstBlocks, vectors: Tensor) -> Iterator[Tensor]:
+    def orthogonal(self, task: ProbeTask, blocks: "FirstBlocks") -> Iterator["Tensor"]:
         """Every position steps at right angles to all gradients of the output's sum."""
         import torch
 
-        direction = blocks.noise(vectors[0])
+        vectors, direction = blocks.truth, blocks.noise(blocks.truth[0])
         for _ in range(self.steps):
             with torch.enable_grad():
                 point = vectors.detach().requires_grad_()
@@ -108,20 +100,16 @@ class Walk(BlockProbe):
             vectors = vectors + self.stride * task.embeddings.typical_norm * direction
             yield vectors
 
-    def clamped(self, task: ProbeTask, blocks: FirstBlocks, vectors: Tensor) -> Iterator[Tensor]:
+    def clamped(self, task: ProbeTask, blocks: "FirstBlocks") -> Iterator["Tensor"]:
         """Noise moves the dimensions from a random one on, and descent on the rest offsets it."""
-        from pipeline.workflows.probes.blocks import descend
-
-        wanted = blocks(vectors)
+        vectors = blocks.truth
         # Random steps get as far in all as the same number of straight ones do.
         spread = self.stride * self.steps**0.5 * task.embeddings.spread
         for _ in range(self.steps):
             cut = int(task.rng.integers(1, vectors.shape[1]))
             vectors = vectors.clone()
             vectors[:, cut:] += spread * blocks.noise(vectors[:, cut:])
-            optimiser = blocks.optimiser(self.stride)
-            steps, kind = self.corrections, self.distance
-            points = descend(blocks, wanted, vectors, optimiser, steps, kind, slice(cut))
+            points = blocks.descend(vectors, self.stride, self.corrections, slice(cut))
             vectors, _ = min(points, key=lambda point: point[1])
             yield vectors
 
@@ -131,9 +119,7 @@ class Walk(BlockProbe):
             f"""SELECT {ARM}, kind, step, avg(ratio) AS ratio FROM walk
             WHERE ratio > 0 GROUP BY ALL ORDER BY ALL"""
         )
-        y = "ratio", "distance, input / output"
-        plot = Lines(
-            rows, ("step", "step"), y, arm_namer(rows), lambda row: row["kind"], log_y=True, level=1
-        )
+        x, y = ("step", "step"), ("ratio", "distance, input / output")
+        caption, kind = "Above 1, the input has moved further than the output.", itemgetter("kind")
         if rows:
-            yield Chart("walk", "Above 1, the input has moved further than the output.", rows, plot)
+            yield line_chart("walk", caption, rows, x, y, panel=kind, log_y=True, level=1)

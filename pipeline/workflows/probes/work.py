@@ -31,13 +31,9 @@ def probe_shard(
 ) -> Steps[dict[str, pa.Table]]:
     """Each of the `texts` comes after its id."""
     model, kind, shard = runtime.model, probe.text_column, shard or ShardState()
+    encode = model.vocabulary.encode
     tasks = [
-        ProbeTask(
-            runtime,
-            model.vocabulary.encode(text),
-            own_generator(seed, name),
-            Account(),
-        )
+        ProbeTask(runtime, encode(text), own_generator(seed, name), Account())
         for name, text in texts
     ]
     batcher = Batcher(model, 1)
@@ -48,7 +44,7 @@ def probe_shard(
     schema = pa.schema(
         {"model": pa.string(), "parameters": pa.int64(), "precision": pa.string()}
         | dict.fromkeys(("method", f"{kind}_id", kind), pa.string())
-        | {column.name: column.type for column in probe.columns}
+        | probe.columns
         | {"seconds": pa.float64(), "error": pa.string()}
     )
     rows = [

@@ -15,7 +15,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.records import Tokens
 from pipeline.core.text import plain
 from pipeline.pairs.columns import find_column
-from pipeline.pairs.parse import Pairs
+from pipeline.pairs.read import Pairs
 from pipeline.store.folder import PAIRS
 from pipeline.store.manifest import Addition
 from pipeline.store.progress import ArmProgress

@@ -10,8 +10,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.core.settings import SettingError
 from pipeline.models.source import ModelInfo, describe
-from pipeline.pairs.parse import Pairs
-from pipeline.pairs.token_ids import check_ids
+from pipeline.pairs.read import Pairs, check_ids
 from pipeline.search.method import Search
 from pipeline.search.shard import search_shard
 from pipeline.search.universal import split_by_state, universal_shard

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.core.records import Pair
-from pipeline.pairs.parse import Pairs
+from pipeline.pairs.read import Pairs
 from pipeline.runtime.runtime import passes_in_minutes
 from pipeline.store.inputs import rows_by_shard, rows_by_state
 from pipeline.store.manifest import Addition

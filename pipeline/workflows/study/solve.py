@@ -13,7 +13,7 @@ from pipeline.methods.registry import searches_of
 from pipeline.models.loading import has_gpu
 from pipeline.models.source import Source, describe
 from pipeline.pairs.columns import find_column
-from pipeline.pairs.parse import NamedColumns, ParsedColumns
+from pipeline.pairs.read import NamedColumns, ParsedColumns
 from pipeline.pairs.tables import read_in_memory
 from pipeline.search.method import Method
 from pipeline.search.shard import search_shard

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pipeline.models.architectures import architecture_of, blocks_of
-from pipeline.workflows.probes.attention_bound import control_limits, log_reach
-from pipeline.workflows.probes.blocks import Heads, heads_on, project
+from pipeline.workflows.probes.attention_bound import log_reach
+from pipeline.workflows.probes.blocks import Heads, control_limits, heads_on, project
 from tests import tiny
 
 

@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from pipeline.engine.embeddings import Embeddings
-from pipeline.methods.optimisers import Optimiser
 from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.workflows.probes import embeddings
 from pipeline.workflows.probes.base import ProbeTask
-from pipeline.workflows.probes.blocks import FirstBlocks, descend
+from pipeline.workflows.probes.blocks import FirstBlocks
 from pipeline.workflows.probes.invert import Invert
 from pipeline.workflows.probes.walk import Walk
 from tests import tiny
@@ -72,27 +71,31 @@ def test_the_pseudo_inverse_returns_the_tokens_of_true_embeddings(shape):
     assert read[:, 0].tolist() == tokens.tolist()
 
 
+def blocks_that_are(function, task, **settings):
+    class StandIn(FirstBlocks):
+        __call__ = staticmethod(function)
+
+    return StandIn(Invert(**settings), task)
+
+
 def test_descent_recovers_a_sentence_through_an_invertible_mlp(model):
     task = task_of(model)
-    blocks = FirstBlocks(Invert(), task)
-    truth = blocks.embed(task.ids[:5])
+    task.ids = task.ids[:5]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        size, layer = truth.numel(), torch.nn.Linear
+        size, layer = 5 * task.embeddings.width, torch.nn.Linear
         mlp = torch.nn.Sequential(
             torch.nn.Flatten(0), layer(size, 4 * size), torch.nn.GELU(), layer(4 * size, 4 * size)
         )
-    points = list(
-        descend(mlp, mlp(truth).detach(), blocks.noise(truth), Optimiser("adam", 0.1), 100)
-    )
+    blocks = blocks_that_are(mlp.requires_grad_(False), task, rate=0.1)
+    points = list(blocks.descend(blocks.noise(blocks.truth), 1, 100))
     first, last = (model.vocabulary.decode(blocks.read(points[at][0])[0]) for at in (0, -1))
     assert first != last == SENTENCE[:5]
 
 
-def test_the_rate_falls_evenly_to_a_tenth():
-    points = descend(
-        lambda x: x, torch.zeros(1, 1), torch.full((1, 1), 9.0), Optimiser("plain", 1), 4
-    )
+def test_the_rate_falls_evenly_to_a_tenth(model):
+    blocks = blocks_that_are(lambda x: x[0, :1], task_of(model), optimiser="plain", rate=1)
+    points = blocks.descend(blocks.truth + 9, 1, 4)
     assert -np.diff([gap for _, gap in points]) == pytest.approx([1, 0.7, 0.4, 0.1], abs=1e-5)
 
 
@@ -107,7 +110,7 @@ def test_the_first_blocks_give_the_models_own_hidden_state_and_logits(shape, bos
         (Invert(head=True), output.logits),
     ):
         blocks = FirstBlocks(settings, task)
-        torch.testing.assert_close(blocks(blocks.embed(task.ids)), expected[0, int(bos) :])
+        torch.testing.assert_close(blocks.wanted, expected[0, int(bos) :])
 
 
 @pytest.mark.slow
@@ -131,8 +134,8 @@ def test_the_orthogonal_walk_keeps_the_outputs_sum_to_first_order():
     task, settings = task_of(tiny.model()), Walk(steps=3, stride=1e-4)
     task.model.network.double()
     blocks = FirstBlocks(settings, task)
-    truth = blocks.embed(task.ids)
-    *_, end = settings.orthogonal(task, blocks, truth)
+    truth = blocks.truth
+    *_, end = settings.orthogonal(task, blocks)
     step = end - truth
     assert step.norm(dim=1) == pytest.approx([3e-4 * task.embeddings.typical_norm] * 16, rel=1e-3)
     ours, other = (

@@ -12,6 +12,7 @@ import torch
 from fsspec.implementations.dirfs import DirFileSystem
 
 from pipeline.core.errors import InputError
+from pipeline.models.loading import load_model
 from pipeline.pairs.read import read_pairs
 from pipeline.workflows.corpus.documents import documents, sample
 from tests import tiny
@@ -67,6 +68,24 @@ def test_ranked_targets_follow_the_models_own_ranking(draw, model, targets):
         # The model's four rows that are no token give way to their neighbours.
         assert len(set(ranks)) == 4
         assert np.abs(ranks - wanted).max() <= 4
+
+
+@pytest.mark.parametrize(("ties", "expected"), [(0.0, "fp16"), (0.5, "fp32")])
+def test_auto_on_a_gpu_ranks_in_fp32_where_halves_would_tie(draw, monkeypatch, ties, expected):
+    used = []
+
+    def load(source, precision, _on_gpu):
+        used.append(precision)
+        return load_model(source, precision, False)
+
+    monkeypatch.setattr("pipeline.execution.executor.has_gpu", lambda: True)
+    monkeypatch.setattr("pipeline.execution.worker.require_gpu", lambda: None)
+    monkeypatch.setattr("pipeline.execution.worker.load_model", load)
+    monkeypatch.setattr("pipeline.workflows.precision.free_bytes", lambda _: 2**30)
+    monkeypatch.setattr("pipeline.runtime.rounding.Sample.ties", ties)
+    rows = draw("--targets", "top:3", "--precision", "auto")
+    assert used == list(dict.fromkeys(["fp16", expected]))
+    assert rows == draw("--targets", "top:3", "--precision", expected)
 
 
 def test_labels_are_given_to_every_state(draw):

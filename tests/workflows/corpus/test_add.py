@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from pipeline.pairs.read import read_pairs
-from tests.cli.test_pairs import TEXT
+from tests.workflows.corpus.test_draw import TEXT
 
 
 @pytest.fixture
