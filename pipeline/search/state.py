@@ -144,7 +144,7 @@ class SearchState:
         closest = filter(None, map(self.findings.closest, lengths))
         return {
             "closest": [
-                [round(m, 3), *p.tolist()] for m, p in closest if p.ndim == 1 and m < math.inf
+                [round(m, 6), *p.tolist()] for m, p in closest if p.ndim == 1 and m < math.inf
             ],
             "swept": max(self.swept, 0),
             "cursor": self._cursor,

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from pipeline import Study, load_outcomes, run_study
+from pipeline.store.results import Results
 from tests import tiny
 from tests.models import styles
 
@@ -211,3 +212,25 @@ def test_a_reachable_set_is_explored_and_replayed_in_a_template(reach, model, fo
         ids = model.vocabulary.encode(f"so cat {row.prompt}.")
         assert tiny.generated(model.network, ids, 1) == [row.token_id]
     assert [row["holds"] for row in verified(reach, tmp_path / "out")[0]] == [True] * len(stored)
+
+
+@pytest.mark.slow
+def test_pairs_that_need_no_prompt_are_counted_apart(reach, folder, model, tmp_path):
+    (own,) = tiny.generated(model.network, model.vocabulary.encode("so "), 1)
+    claims = [{"state": "so ", "target_ids": [own], "prompt_ids": []}] * 2
+    claims.append({"state": "so ", "target": "qjqjq", "prompt_ids": [1]})
+    (tmp_path / "claims.json").write_text(json.dumps(claims))
+    _, ending = verified(reach, tmp_path / "claims.json", "--model", folder)
+    assert "2 of 3 claims" in ending.err
+    assert "With a prompt, 0 of 1; needing none, 2 of 2." in ending.err
+
+
+@pytest.mark.slow
+def test_two_revisions_under_one_name_are_told_apart(reach, settings_of, tmp_path):
+    changing = tiny.save(tmp_path / "changing")
+    run_study(Study(**settings_of(models=[changing])))
+    before = Results.open(tmp_path / "out").manifest().arms[0].revision.removeprefix("sha256:")
+    tiny.save(changing, seed=1)
+    (row, *_), _ = verified(reach, tmp_path / "out", "--model", changing)
+    assert row["claimed_by"].startswith(f"{changing}@{before[:10]}, ")
+    assert row["model"].startswith(f"{changing}@") and before[:10] not in row["model"]

@@ -2,6 +2,7 @@ from itertools import groupby, pairwise
 
 import pytest
 
+from pipeline.core.records import Pair
 from pipeline.search.trace import MOST_POINTS, Trace
 from tests import tiny
 
@@ -39,3 +40,16 @@ def test_a_trace_improves_and_ends_at_the_stored_margin(model, runtime, method):
         lengths = [row["prompt_length"]] if row["reached"] else [0, k]
         best = max(curves[pair_id, length][-1]["margin"] for length in lengths)
         assert best == pytest.approx(row["margin"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("method", "margin_weight"), [("gcg", 0), ("auto", 1)])
+def test_the_loss_is_the_methods_own_objective(model, runtime, method, margin_weight):
+    """With one candidate, so that the trace and the stored miss are of the same prompt."""
+    pairs = [Pair(target, "ab", target) for target in tiny.LETTERS[:16]]
+    tables = tiny.tables(model, pairs, method, runtime, trace=True, lengths=[3], budget=4)
+    losses = {row["pair_id"]: row["loss"] for row in tables["traces"].to_pylist() if row["k"] == 3}
+    rows = [row for row in tables["outcomes"].to_pylist() if row["prompt_length"] == 3]
+    assert rows
+    for row in rows:
+        expected = row["loss"] - margin_weight * row["margin"]
+        assert losses[row["pair_id"]] == pytest.approx(expected, abs=1e-3)

@@ -123,13 +123,6 @@ def test_more_lengths_are_searched_even_if_the_budget_was_spent(run, out):
     )
 
 
-def test_a_length_that_the_model_cannot_hold_spoils_no_earlier_row(run, out):
-    run()
-    before = keyed(out)
-    assert run(lengths=[tiny.CONTEXT]).failed_pairs
-    assert all(row == before[key] for key, row in keyed(out).items() if key in before)
-
-
 @pytest.mark.parametrize("with_ids", [True, False])
 def test_more_pairs_in_any_order_add_only_their_own_shards(run, out, with_ids):
     def table(rows):

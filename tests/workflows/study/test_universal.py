@@ -1,5 +1,6 @@
 """One prompt for many pairs."""
 
+import re
 from itertools import product
 
 import pandas as pd
@@ -9,8 +10,10 @@ import torch
 from pipeline import InputError, Study, run_study
 from pipeline.core.records import Pair
 from pipeline.execution import worker
+from pipeline.methods import adc
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.universal import split_by_state
+from pipeline.store.results import Results
 from pipeline.workflows.units import StoredUnits
 from tests import tiny
 
@@ -98,7 +101,8 @@ def test_it_resumes_and_deepens(run, out, reach):
     assert costs[0] == pytest.approx(len(STATES), abs=3) and 150 < costs[2] <= 700
     old, new = (r[(r.k == 2) & (r.split == "train")].reached.sum() for r in (before, deeper))
     assert new >= old
-    assert "test" in reach("status", out).out
+    held_out = deeper[(deeper.k == 2) & (deeper.split == "test")].reached.mean()
+    assert re.search(rf"auto +2 +\S+ +{held_out:.4g} ", reach("status", out).out)
     assert reach("verify", out).status == 0
     with pytest.raises(InputError, match="for other pairs"):
         run(target="e", position="before")
@@ -136,3 +140,39 @@ def test_the_command_has_goals_and_refuses_what_makes_no_sense(reach, folder, tm
     assert set(rows.k) == {0, 2, 3} and set(rows.goal) == {"among others"}
     assert (rows.reached == (rows.margin > 0)).all()
     assert rows[rows.k == 3].reached.mean() > rows[rows.k == 0].reached.mean()
+
+
+def test_without_echo_the_prompt_holds_no_pairs_target(run):
+    """Nearly every token is some pair's target, and most of those pairs are held out."""
+    letters = [each for each in tiny.LETTERS[:26] if each not in "ab"]
+    pairs = [{"state": f"{a}{a} ", "target": a} for a in letters]
+    _, rows = run(pairs=pairs, holdout=0.7, echo=False, lengths=[6], budget=200)
+    (prompt,) = set(rows[rows.k == 6].prompt)
+    assert prompt and set(prompt).isdisjoint(letters)
+
+
+def test_a_new_arm_has_only_the_lengths_that_it_was_given(run, out):
+    run(lengths=[7], budget=100)
+    summary, rows = run(lengths=[1], methods="exhaustive", budget=None)
+    assert summary.complete and all(each.complete for each in Results.open(out).scan())
+    assert rows.groupby("method").k.unique().map(set).to_dict() == {
+        "auto": {0, 7},
+        "exhaustive": {0, 1},
+    }
+
+
+def test_a_sweep_goes_on_where_it_stopped(run, out, tmp_path):
+    settings = {"target": "qj", "methods": "exhaustive", "lengths": [1]}
+    for budget in (200, 380, 560):
+        _, rows = run(budget=budget, **settings)
+    run(budget=None, out=tmp_path / "at once", **settings)
+    whole = pd.read_parquet(tmp_path / "at once" / "universal")
+    assert set(rows.prompt) == set(whole.prompt)
+    assert all(mark.final for mark in Results.open(out).scan()[0].bookmarks)
+
+
+def test_adc_is_told_how_many_tokens_are_wrong(run, monkeypatch):
+    kept, step = set(), adc._step
+    monkeypatch.setattr(adc, "_step", lambda *a, **k: kept.update(a[2].tolist()) or step(*a, **k))
+    run(target="qjqj", methods="adc", lengths=[2], budget=300)
+    assert max(kept) >= 8  # 2 to the power of that number
