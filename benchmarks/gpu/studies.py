@@ -14,8 +14,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from pipeline.core.records import Pair
-from pipeline.engine.batch import Batch
 from pipeline.engine.packed import PackedForward, Tree
+from pipeline.engine.sequences import Batch
 from pipeline.execution.unit import UnitId, UnitResult, WorkUnit
 from pipeline.execution.worker import Worker
 from pipeline.methods.registry import searches_of

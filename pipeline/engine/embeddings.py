@@ -61,7 +61,11 @@ class Embeddings:
 
         A norm layer discards most of an embedding's length, so this counts its direction alone.
         """
-        return self._centred_products(-gradient).div_(self._centred_lengths)
+        return _standardised(self._centred_products(-gradient).div_(self._centred_lengths))
+
+    def closeness(self, ids: Tensor) -> Tensor:
+        """[ids, vocabulary]: how like each token is to these, on the scale of `steepness`."""
+        return _standardised(self.likeness(self.of(ids), "whitened"))
 
     def downhill(self, gradient: Tensor, top: int) -> Tensor:
         """[rows, top]: the allowed tokens that a gradient says would lower the loss most."""
@@ -69,8 +73,7 @@ class Embeddings:
 
     def nearby_downhill(self, prompt: Tensor, gradient: Tensor, top: int) -> Tensor:
         """Likewise, favouring tokens like the prompt's own, since a gradient holds only nearby."""
-        like_own = standardised(self.likeness(self.of(prompt), "whitened"))
-        return self.best(standardised(self.steepness(gradient)).add_(like_own), top)
+        return self.best(self.steepness(gradient).add_(self.closeness(prompt)), top)
 
     def blend(self, weights: Tensor) -> Tensor:
         """[rows, width]: mixtures of the embeddings, from weights of shape [rows, vocabulary]."""
@@ -157,7 +160,7 @@ class Embeddings:
         return (part.float() - self._mean for part in self._matrix.split(_ROWS_AT_ONCE))
 
 
-def standardised(merits: Tensor) -> Tensor:
+def _standardised(merits: Tensor) -> Tensor:
     """Scales each row to a standard deviation of 1, in place, so that two merits can be added."""
     return merits.div_(merits.std(1, keepdim=True).clamp(min=1e-30))
 

@@ -5,7 +5,8 @@ for every layer that works on each position alone. Attention is the exception, s
 nodes back into their sequences and gathers the result.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.core.records import Tokens
+from pipeline.core.records import Ids, Tokens
 from pipeline.engine.attention import PREFIX_TREE, KeysAndValues, TreeOnDevice
-from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import fast_copy
 from pipeline.engine.padded import logits_at
+from pipeline.engine.sequences import Batch
+from pipeline.goals.problem import Problem
 from pipeline.models.architectures import architecture_of, blocks_of
 from pipeline.models.device import upload
 from pipeline.models.in_memory import is_hooked
+from pipeline.models.vocabulary import shared_prefix
 
 KEPT_OPENING_TOKENS = 4096  # whose keys and values are kept, unless the last opening has more
 
@@ -109,3 +112,32 @@ class _OnlyAt(torch.nn.Module):
         part: Tensor = self.layer(hidden.index_select(1, self.wanted()))
         whole = part.new_zeros(1, hidden.shape[1], part.shape[2])
         return whole.index_copy_(1, self.wanted(), part)
+
+
+SHORTEST_OPENING = 48  # tokens
+# An opening's sequences go in batches of their own, which must spare this share of a batch.
+_LEAST_SAVING, _MOST_OPENINGS = 1 / 16, 8
+
+
+def openings(problems: Sequence[Problem], passes: Sequence[int], batch_tokens: int) -> list[Ids]:
+    """What to cut off each problem, given its passes: the long openings, such as a system prompt,
+    that spare the most. This depends on the round alone, so results do not depend on what is kept.
+    """
+    alike = defaultdict(list)
+    for index, problem in enumerate(problems):
+        if len(problem.before) > SHORTEST_OPENING:
+            alike[problem.before[:SHORTEST_OPENING]].append(index)
+    found = []
+    for indices in alike.values():
+        # Each keeps a token, whose logits predict the first of the prompt or of the target.
+        heads = [problems[index].before[:-1] for index in indices]
+        opening = heads[0][: shared_prefix(min(heads), max(heads))]
+        rows = sum(passes[index] * problems[index].passes for index in indices)
+        found.append((rows * len(opening), opening, indices))
+    chosen: dict[int, Ids] = {}
+    room = KEPT_OPENING_TOKENS
+    for saving, opening, indices in sorted(found, reverse=True)[:_MOST_OPENINGS]:
+        if saving >= _LEAST_SAVING * batch_tokens and (len(opening) <= room or not chosen):
+            chosen |= dict.fromkeys(indices, opening)
+            room -= len(opening)
+    return [chosen.get(index, ()) for index in range(len(problems))]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pipeline.core.records import Tokens
-from pipeline.engine.batch import Batch
 from pipeline.engine.kernels import quantised_layers
+from pipeline.engine.sequences import Batch
 from pipeline.models.device import attention_for_any_shape, upload
 
 # From a batch, and any vectors for its slots, to [reads, vocabulary] logits.

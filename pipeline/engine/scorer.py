@@ -1,13 +1,14 @@
 """Answers many requests of one kind together. Each service starts the device and does not wait."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.core.records import Ids, Tokens
 from pipeline.engine import objectives
@@ -15,9 +16,7 @@ from pipeline.engine.batcher import TOKENS_PER_READ, Batcher
 from pipeline.engine.continuations import Continuations, as_scores
 from pipeline.engine.embeddings import Embeddings
 from pipeline.engine.merging import in_batches, in_groups, stack
-from pipeline.engine.norm_scaling import scaled_norms
-from pipeline.engine.opening import openings
-from pipeline.engine.packed import PackedForward
+from pipeline.engine.packed import PackedForward, openings
 from pipeline.engine.padded import Forward
 from pipeline.engine.requests import (
     GRADIENT_PASSES,
@@ -130,7 +129,7 @@ class Scorer:
 
         step = 1 if self._batch_tokens == 1 else len(owners)
         network = getattr(self._forward, "network", self._model.network)  # It may run a copy.
-        with scaled_norms(network, norm_scale):
+        with _scaled_norms(network, norm_scale):
             measures = [measure(slice(row, row + step)) for row in range(0, len(owners), step)]
         judged = asked.judge(torch.cat(measures), sequences.places)
         # The sum over a target's positions: the gradient of their mean would underflow in fp16.
@@ -195,3 +194,22 @@ def _spelling(request: Gradient | Predict) -> Tokens:
         return request.spelling
     prompt: Any = request.prompt
     return prompt if is_tokens(prompt) else np.zeros(len(prompt), np.int64)
+
+
+@contextmanager
+def _scaled_norms(network: nn.Module, scale: float) -> Iterator[None]:
+    """Forwards within it give the usual output, and a gradient scaled at each norm layer.
+
+    That favours the skip connections over paths through many branches, which say least about what
+    a change as large as a whole token will do (LSGM: Li et al., arXiv 2405.20778).
+    """
+
+    def mark(_layer: nn.Module, _arguments: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * scale)
+
+    with ExitStack() as hooks:
+        for layer in network.modules() if scale != 1 else ():
+            if type(layer).__name__.endswith("Norm"):  # Most families have a class of their own.
+                hooks.enter_context(layer.register_forward_hook(mark))
+        yield

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -25,47 +25,27 @@ from pipeline.engine.requests import (
 )
 from pipeline.goals.problem import Problem
 from pipeline.search.account import BudgetSpent
-from pipeline.search.prompts import AllowedTokens
 from pipeline.search.task import Task
 from pipeline.verifier.verdict import Replay
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pipeline.engine.embeddings import Embeddings
-    from pipeline.models.vocabulary import Vocabulary
 
 SOFT_REACHED = "soft_reached"  # among the notes: the length of the shortest soft prompt that worked
 
 
+@dataclass(eq=False)
 class BuiltInTask(Task):
     rank = Task._rank  # computes a ranking of tokens, and gives the first `top` that are allowed
 
-    @property
-    def problem(self) -> Problem:
-        return self._state.evaluator.problem
-
-    @property
-    def tokens(self) -> AllowedTokens:
-        return self._state.tokens
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._runtime.model.vocabulary
-
-    @property
-    def embeddings(self) -> Embeddings:
-        return self._runtime.embeddings
-
-    @property
-    def rounding(self) -> float:
-        """A success by less than this must be checked alone."""
-        return self._state.evaluator.rounding
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        """Plain values that are stored with the pair, for a later run to go on from."""
-        return self._state.notes
+    def __post_init__(self) -> None:
+        state, runtime = self._state, self._runtime
+        self.problem, self.tokens = state.evaluator.problem, state.tokens
+        self.vocabulary, self.embeddings = runtime.model.vocabulary, runtime.embeddings
+        self.rounding = state.evaluator.rounding  # A success by less must be checked alone.
+        self.notes = state.notes  # plain values, stored with the pair for a later run to go on from
+        self.every_prompt = state.every_prompt
 
     def lowering(self, objective: Objective) -> Self:
         return replace(self, _objective=objective)
@@ -135,9 +115,6 @@ class BuiltInTask(Task):
     def nearest(self, vectors: Tensor, top: int, metric: Metric) -> Steps[Tokens]:
         """[vectors, top]: the tokens most like each vector that this pair may use."""
         return self.rank(self.embeddings.nearest, vectors, top=top, metric=metric)
-
-    def every_prompt(self, k: int) -> Iterator[Tokens]:
-        return self._state.every_prompt(k)
 
     def sweep(self, longest: int) -> Steps[None]:
         """Tries every allowed prompt, shortest first. Nothing else proves a pair unreachable."""

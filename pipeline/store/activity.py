@@ -1,12 +1,64 @@
-"""run.json, by which a driver tells others that it is alive and how it is getting on."""
+"""Whether a driver is at work: its lock on a local folder, and its heartbeat in run.json."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+from filelock import FileLock, Timeout
+from pyarrow import fs
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
+from pipeline.core.errors import InputError, gist
+from pipeline.core.files import StoragePath
+from pipeline.store.atomic import TEMPORARY
 from pipeline.store.folder import Folder
-from pipeline.store.lock import is_locked
+
+_LOCK = ".lock"
+_LONGEST_LOOK = 0.2  # seconds for which `is_locked` may itself hold the lock
+
+
+@contextmanager
+def exclusive(root: StoragePath) -> Iterator[None]:
+    """Keeps a second driver out. The system frees the lock if its holder dies."""
+    if not root.is_local:
+        yield
+        return
+    if root.info().type == fs.FileType.File:
+        raise InputError(f"{root.name} is a file. Give a folder as --out.")
+    folder = Path(root.path)
+    lock = FileLock(folder / _LOCK, timeout=_LONGEST_LOOK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(NotImplementedError):  # Some network disks are then like an object store.
+            lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another run is writing to {root.name}. Wait for it, or give another --out."
+        ) from None
+    except OSError as error:
+        reason = error.strerror or gist(error)
+        raise InputError(f"{root.name} cannot be written: {reason}. Give another --out.") from None
+    try:
+        for leftover in (*folder.glob(TEMPORARY), *folder.glob(f"*/{TEMPORARY}")):
+            leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
+
+
+def is_locked(root: StoragePath) -> bool | None:
+    """None where there are no locks, or this user may not try them."""
+    if not root.is_local:
+        return None
+    try:
+        with FileLock(Path(root.path, _LOCK), blocking=False):
+            return False
+    except Timeout:
+        return True
+    except (OSError, NotImplementedError):
+        return None
+
 
 ACTIVITY, LOGS = "run.json", "logs"
 HEARTBEAT = 10.0  # seconds

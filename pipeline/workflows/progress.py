@@ -22,7 +22,7 @@ class Progress:
     def __init__(
         self, arms: Sequence[ArmProgress], unit: str, retry_errors: bool, bar: Bar | None
     ) -> None:
-        self._arms, self._unit, self._retry_errors, self._bar = arms, unit, retry_errors, bar
+        self._arms, self._unit, self._bar = arms, unit, bar
         self._total = sum(progress.arm.inputs for progress in arms)
         self._saved = {
             (index, shard): stored.done(progress.arm.asked, retry_errors)

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from pipeline.engine import packed
-from pipeline.engine.opening import SHORTEST_OPENING
-from pipeline.engine.packed import PackedForward
+from pipeline.engine.packed import SHORTEST_OPENING, PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Gradient, Objective, Predict, Score
 from pipeline.engine.scorer import Scorer

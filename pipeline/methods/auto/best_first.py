@@ -25,7 +25,7 @@ class BestFirstSearch:
         self._task, self._seeds, self._tried = task, seeds, TriedPrompts()
         self._proposer = Proposer(task, seeds, k)
         self._prompts = np.zeros((0, k), np.int64)
-        self._worth: Floats = np.zeros((0, k), np.float32)
+        self._relative_losses: Floats = np.zeros((0, k), np.float32)
         self._losses: Floats = np.zeros(0, np.float32)
         self._costs: Floats = np.zeros(0, np.float32)  # infinite once a node gives nothing new
         self._options: dict[int, Options] = {}  # by node
@@ -59,21 +59,25 @@ class BestFirstSearch:
             return
         node = int(self._costs.argmin())
         options = yield from self._options_of(node)
-        changes = self._proposer.changes(options, 8 * _WIDTH)
-        new = self._tried.new_rows(changes.prompts, _WIDTH)
-        options.untried.put(changes.choices[: max(new) + 1 if len(new) == _WIDTH else None], False)
+        prompts, choices = self._proposer.candidates(options, 8 * _WIDTH)
+        new = self._tried.new_rows(prompts, _WIDTH)
+        options.untried.put(choices[: max(new) + 1 if len(new) == _WIDTH else None], False)
         self._costs[node] += _VISIT_COST if options.untried.any() else np.inf
         if new:
-            losses = yield from self._score(changes.prompts[new])
-            worth = self._proposer.learn(options, changes.choices[new], losses - self._losses[node])
-            self._add(changes.prompts[new], losses, worth)
+            losses = yield from self._score(prompts[new])
+            relative_losses = self._proposer.learn(
+                options, choices[new], losses - self._losses[node]
+            )
+            self._add(prompts[new], losses, relative_losses)
 
     def _options_of(self, node: int) -> Steps[Options]:
         if node not in self._options:
             if len(self._options) == _KEPT_OPTIONS:
                 del self._options[next(iter(self._options))]
-            prompt, worth = self._prompts[node], self._worth[node]
-            self._options[node] = yield from self._proposer.options(prompt.copy(), worth.copy())
+            prompt, relative_losses = self._prompts[node], self._relative_losses[node]
+            self._options[node] = yield from self._proposer.options(
+                prompt.copy(), relative_losses.copy()
+            )
         return self._options[node]
 
     def _score(self, prompts: Tokens) -> Steps[Floats]:
@@ -81,8 +85,8 @@ class BestFirstSearch:
         self.gap = min(self.gap, -float(scores.margin.max()))
         return scores.loss
 
-    def _add(self, prompts: Tokens, losses: Floats, worth: Floats) -> None:
+    def _add(self, prompts: Tokens, losses: Floats, relative_losses: Floats) -> None:
         self._prompts = np.concatenate([self._prompts, prompts])
-        self._worth = np.concatenate([self._worth, worth])
+        self._relative_losses = np.concatenate([self._relative_losses, relative_losses])
         self._losses = np.concatenate([self._losses, losses])
         self._costs = np.concatenate([self._costs, losses])

@@ -15,9 +15,9 @@ from pipeline.settings.study import Study
 from pipeline.store.due import work_due
 from pipeline.store.manifest import Arm
 from pipeline.store.writer import preview
+from pipeline.workflows.driver import StoredUnits
 from pipeline.workflows.precision import auto_precisions, usual_precision
 from pipeline.workflows.study.run import checked
-from pipeline.workflows.units import StoredUnits
 
 
 @dataclass(frozen=True)

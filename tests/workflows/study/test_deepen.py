@@ -14,9 +14,9 @@ from pipeline import InputError, Study, load_outcomes, load_study, run_study
 from pipeline.execution import worker
 from pipeline.store import writer
 from pipeline.store.results import Results
+from pipeline.workflows.driver import StoredUnits
 from pipeline.workflows.study import sharding
 from pipeline.workflows.study.estimate import estimate
-from pipeline.workflows.units import StoredUnits
 from tests import tiny
 from tests.rows import assert_no_worse, assert_same_outcomes, keyed, rows_of, shard_files
 

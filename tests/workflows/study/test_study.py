@@ -10,7 +10,7 @@ import torch
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study, solve
 from pipeline.pairs.read import read_pairs
-from pipeline.store.lock import exclusive
+from pipeline.store.activity import exclusive
 from pipeline.store.results import Results
 from pipeline.workflows.study.sharding import cut_into_shards
 from tests import tiny

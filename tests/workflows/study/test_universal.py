@@ -14,7 +14,7 @@ from pipeline.methods import adc
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.universal import split_by_state
 from pipeline.store.results import Results
-from pipeline.workflows.units import StoredUnits
+from pipeline.workflows.driver import StoredUnits
 from tests import tiny
 
 pytestmark = pytest.mark.slow
