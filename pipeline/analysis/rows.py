@@ -53,12 +53,14 @@ def short_names(models: Iterable[str]) -> dict[str, str]:
 def arm_namer(rows: list[Row]) -> Callable[[Row], str]:
     """Names an arm by as little as tells it from the others among these rows."""
     short = short_names(row["model"] for row in rows)
-    differing = [key for key in ("model", "precision", "method") if len({r[key] for r in rows}) > 1]
+    keys = [key for key in ARM.split(", ") if len({row[key] for row in rows}) > 1] or ["model"]
+    return lambda row: ", ".join(short[row[key]] if key == "model" else row[key] for key in keys)
 
-    def name(row: Row) -> str:
-        return ", ".join(short[row[k]] if k == "model" else row[k] for k in differing or ["model"])
 
-    return name
+def thin_rows(rows: list[Row], most: int) -> list[Row]:
+    """Those at no more than so many values of k."""
+    lengths = thinned((row["k"] for row in rows), most)
+    return [row for row in rows if row["k"] in lengths]
 
 
 def thinned(lengths: Iterable[int], most: int) -> list[int]:

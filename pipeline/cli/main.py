@@ -10,15 +10,12 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.pairs import pairs
-from pipeline.cli.probe import explore, probe
-from pipeline.cli.query import query
-from pipeline.cli.report import report
-from pipeline.cli.run import run, universal
-from pipeline.cli.status import status
+from pipeline.cli.results import query, report, status
+from pipeline.cli.run import pairs, probe_command, run, universal
 from pipeline.cli.verify import verify
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.text import printable
+from pipeline.workflows.probes.registry import PROBES
 
 app = typer.Typer(
     help="Measure how far a short prompt can steer a language model.",
@@ -29,8 +26,14 @@ app = typer.Typer(
 )
 for command in (pairs, run, universal, status, query, report, verify):
     app.command()(command)
-app.command("explore")(explore)
-app.add_typer(probe, name="probe")
+probes = typer.Typer(
+    help="Look at what free vectors can reach, and what the layers keep.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+for name, kind in PROBES.items():
+    (app if name == "explore" else probes).command(name.replace("_", "-"))(probe_command(kind))
+app.add_typer(probes, name="probe")
 
 
 def _show_version(wanted: bool) -> None:

@@ -9,10 +9,7 @@ from enum import StrEnum
 from itertools import repeat
 from typing import Any, TextIO
 
-from rich.console import Console
-from rich.rule import Rule
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from pipeline.core.text import Numeral, plain, printable, rounded, write_csv
 from pipeline.pairs.columns import PAIR_HEADER
@@ -48,16 +45,18 @@ def print_table(table: Any, form: Format = Format.table) -> None:
 
 
 def _print_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    columns = list(zip(*rows, strict=True))
-    table = Table(box=None, pad_edge=False)
-    for name, cells in zip(names, columns or repeat(()), strict=False):
-        side: Any = "right" if any(map(_is_number, cells)) else "left"
-        table.add_column(Text(printable(name)), justify=side, no_wrap=True)
-    table.add_row(*(Rule(characters="-") for _ in names))
-    if columns:  # One row of tall cells is laid out several times faster than many rows.
-        table.add_row(*(Text("\n".join(map(_shown, cells))) for cells in columns))
-    for line in Console(width=sys.maxsize).render_lines(table, pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+    columns = list(zip(*rows, strict=True)) or repeat(())
+    for line in zip(*map(_column, names, columns), strict=True):
+        print("  ".join(line).rstrip())
+
+
+def _column(name: str, cells: Sequence[Any]) -> list[str]:
+    """Padded here, as rich's own table is ten times slower. A character may be two places wide."""
+    texts = [printable(name), *map(_shown, cells)]
+    width = max(map(cell_len, texts))
+    texts.insert(1, "-" * width)
+    pad = str.rjust if any(map(_is_number, cells)) else str.ljust
+    return [pad(text, width + len(text) - cell_len(text)) for text in texts]
 
 
 def _is_number(cell: Any) -> bool:

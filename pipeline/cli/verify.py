@@ -97,16 +97,14 @@ class _Tally:
         self.claims[row["holds"]] += 1
         self._unprompted[row["holds"]] += row["prompt_length"] == 0
         if row["holds"] is False and len(self._failing) <= _NAMED:
-            self._failing.append(row["pair_id"])
+            self._failing.append(row["pair_id"] if len(self._failing) < _NAMED else "...")
 
     def summary(self, what: str) -> str:
-        held, total, failing = self.claims[True], self.claims.total(), self._failing
+        held, total = self.claims[True], self.claims.total()
         line = f"{held:,} of {total:,} {what} ({held / total:.1%})."
         if free := self._unprompted.total():
             line += f" With a prompt, {held - self._unprompted[True]:,} of {total - free:,};"
             line += f" needing none, {self._unprompted[True]:,} of {free:,}."
-        if failing:
-            line += (
-                f" These do not: {', '.join(failing[:_NAMED])}{', ...' * (len(failing) > _NAMED)}."
-            )
+        if self._failing:
+            line += f" These do not: {', '.join(self._failing)}."
         return line + f" {self.claims[None]:,} could not be replayed." * bool(self.claims[None])

@@ -3,15 +3,15 @@
 import logging
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from itertools import islice
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
-from pipeline.analysis.charts import Chart
+from pipeline.analysis.charts import MOST_PANELS, Chart, Name
+from pipeline.analysis.rows import Row, grouped
 from pipeline.core.text import printable
 
 log = logging.getLogger(__name__)
@@ -48,72 +48,62 @@ def style(width: float) -> Any:
     }
 
 
-@dataclass(frozen=True)
-class Panel:
-    axes: Axes
-    is_first: bool  # of its row
-    is_lowest: bool  # stands in the last row
-    width: float  # roughly, in inches
-
-
 class Canvas:
     def __init__(self, chart: Chart) -> None:
         self._name, self._output = chart.name, chart.output
-        self.width = chart.output.width
+        self.width = self.panel_width = chart.output.width  # inches, and roughly for a panel
         self.figure = Figure((self.width, 1), dpi=200, layout="constrained")
         self._squeezable = self._fixed = 0.0
-        self._spare: tuple[Axes, float] | None = None  # an empty place in the grid, and its width
 
     def add_height(self, *, squeezable: float = 0.0, fixed: float = 0.0) -> None:
         self._squeezable += squeezable
         self._fixed += fixed
 
     def panels(
-        self, titles: list[str], *, shared: bool = True, columns: int | None = None
-    ) -> list[Panel]:
+        self, rows: list[Row], title: Name, *, shared: bool = True, columns: int | None = None
+    ) -> dict[Axes, list[Row]]:
+        """A panel for each title, with its rows. They stand in `grid`, which may end in gaps."""
+        titles = dict(islice(grouped(rows, title).items(), MOST_PANELS))
         count = len(titles)
         fitting = max(int(self.width / _NARROWEST_PANEL), 1)
         columns = min(columns or min(_COLUMNS.get(count, 4), fitting), count)
-        rows, width = -(-count // columns), self.width / columns
-        self.add_height(
-            squeezable=rows * min(max(0.75 * width, 1.5), 2.6), fixed=0.45 + 0.3 * (rows == 1)
-        )
-        grid = self.figure.subplots(rows, columns, sharex=shared, sharey=shared, squeeze=False)
-        for spare in grid.flat[count:]:
-            spare.set_axis_off()
-            self._spare = spare, width
-        panels = []
-        for at, (axes, title) in enumerate(zip(grid.flat, titles, strict=False)):
-            axes.set_title(_fitted(title, int(14.5 * (width - 0.2))))
-            panels.append(Panel(axes, at % columns == 0, at >= (rows - 1) * columns, width))
-            if at + columns >= count:
-                axes.tick_params(labelbottom=True)
-        return panels
+        down, self.panel_width = -(-count // columns), self.width / columns
+        height = min(max(0.75 * self.panel_width, 1.5), 2.6)
+        self.add_height(squeezable=down * height, fixed=0.45 + 0.3 * (down == 1))
+        self.grid = self.figure.subplots(down, columns, sharex=shared, sharey=shared, squeeze=False)
+        panels = list(self.grid.flat[:count])
+        for empty in self.grid.flat[count:]:
+            empty.set_axis_off()
+        for axes, text in zip(panels, titles, strict=True):
+            axes.set_title(_fitted(text, int(14.5 * (self.panel_width - 0.2))))
+        for axes in panels[-columns:]:
+            axes.tick_params(labelbottom=True)
+        return dict(zip(panels, titles.values(), strict=True))
 
-    def label(self, panels: list[Panel], x: str, y: str) -> None:
-        for panel in panels:
-            if panel.is_lowest:
-                panel.axes.set_xlabel(textwrap.fill(x, int(14 * panel.width)))
-        firsts = [panel for panel in panels if panel.is_first]
-        if len(firsts) > (1 if self._output.height else 2):  # Each row may be too low for it.
+    def wrapped(self, label: str) -> str:
+        return textwrap.fill(label, int(14 * self.panel_width))
+
+    def label(self, x: str, y: str) -> None:
+        for axes in self.grid[-1]:
+            axes.set_xlabel(self.wrapped(x))
+        if len(self.grid) > (1 if self._output.height else 2):  # Each row may be too low for it.
             self.figure.supylabel(y)
         else:
-            for panel in firsts:
-                panel.axes.set_ylabel(y)
+            for axes in self.grid[:, 0]:
+                axes.set_ylabel(y)
 
     def legend(self, handles: Mapping[str, Any]) -> None:
-        room = int(15.5 * self.width)  # characters
-        labels = [legible(name, room - 10) for name in handles]
-        if self._spare and len(labels) <= 7 and max(map(len, labels)) + 5 <= 14 * self._spare[1]:
-            legend = self._spare[0].legend(list(handles.values()), labels, loc="center")
-            legend.set_in_layout(False)
+        """In the grid's last place if that is empty and large enough, and else below the grid."""
+        last, room = self.grid[-1, -1], int(15.5 * self.width)  # in characters
+        artists, labels = list(handles.values()), [legible(name, room - 10) for name in handles]
+        longest = max(map(len, labels))
+        if not last.axison and len(labels) <= 7 and longest + 5 <= 14 * self.panel_width:
+            last.legend(artists, labels, loc="center").set_in_layout(False)
             return
-        rows = -(-len(labels) // max(room // (max(map(len, labels)) + 7), 1))
+        rows = -(-len(labels) // max(room // (longest + 7), 1))
         self.add_height(fixed=0.17 * rows + 0.1)
         columns = -(-len(labels) // rows)
-        self.figure.legend(
-            list(handles.values()), labels, loc="outside lower center", ncols=columns
-        )
+        self.figure.legend(artists, labels, loc="outside lower center", ncols=columns)
 
     def finish(self) -> Figure:
         wanted = self._output.height or self._squeezable + self._fixed
@@ -128,7 +118,8 @@ class Canvas:
 
 def legible(text: str, most: int = 60) -> str:
     """With escapes for the characters that the font lacks, and cut in the middle if it is long."""
-    shown = "".join(c if ord(c) in _glyphs() else ascii(c)[1:-1] for c in printable(text))
+    font = get_font(findfont("DejaVu Sans"))
+    shown = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(text))
     return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
 
 
@@ -136,12 +127,3 @@ def _fitted(title: str, room: int) -> str:
     """In two lines, broken at its last comma, if it has more characters than there is room for."""
     lines = title.rsplit(", ", 1) if len(title) > room else [title]
     return "\n".join(legible(line, room) for line in lines)
-
-
-def column(rows: list[dict[str, Any]], name: str) -> list[float]:
-    return [float("nan") if row[name] is None else float(row[name]) for row in rows]
-
-
-@cache
-def _glyphs() -> frozenset[int]:
-    return frozenset(get_font(findfont("DejaVu Sans")).get_charmap())

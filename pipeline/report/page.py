@@ -3,43 +3,47 @@
 import base64
 import io
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import jinja2
 
 from pipeline.analysis import query
-from pipeline.analysis.charts import Chart, Section
-from pipeline.analysis.rows import Database
-from pipeline.core.errors import gist
+from pipeline.analysis.charts import Chart, Output, Section
+from pipeline.analysis.rows import Database, arm_of, short_names
+from pipeline.core.errors import InputError, gist, suggest
 from pipeline.core.files import StoragePath
 from pipeline.core.text import printable, write_csv
-from pipeline.report import (
-    columns,
-    convergence,
-    curves,
-    probes,
-    prompts,
-    settings,
-    sizes,
-    splits,
-    summary,
-    traces,
-)
-from pipeline.report.options import ReportOptions
+from pipeline.report import curves, search, splits, summary
 from pipeline.report.study import StudyCurves
 from pipeline.report.tables import as_latex, as_markdown, cell
-from pipeline.report.universal import UniversalCurves
 from pipeline.settings.study import Job
 from pipeline.store.atomic import write
 from pipeline.store.folder import REPORT
+from pipeline.store.manifest import Arm
 from pipeline.store.results import Results
+from pipeline.workflows.probes.registry import PROBES
 
 log = logging.getLogger(__name__)
 
 _MEMORY = "700MB"  # for the database, which spills the rest to disk
 _MOST_ROWS = 200  # of a table on the page
-_EVERYTHING = ReportOptions()
+_USUAL_OUTPUT = Output()
+
+# In the page's order. Each is given a study's curves, and yields a section if it has one to show.
+STUDY_SECTIONS = (
+    curves.main,
+    splits.by_column,
+    search.convergence,
+    splits.splits,
+    splits.target_length,
+    curves.model_size,
+    curves.soft_against_hard,
+    curves.differences,
+    search.cost,
+    search.commonest_tokens,
+    search.examples,
+)
 
 
 def report_after_run(results: Results, job: Job) -> None:
@@ -50,74 +54,86 @@ def report_after_run(results: Results, job: Job) -> None:
         log.warning("The results are safe, but their report was not written: %s.", gist(error))
 
 
-def write_report(results: Results, options: ReportOptions = _EVERYTHING) -> StoragePath:
-    manifest = results.manifest()
-    arms = options.chosen(manifest.arms if manifest else ())
+def write_report(
+    results: Results,
+    models: Sequence[str] = (),
+    methods: Sequence[str] = (),
+    by: str | None = None,
+    output: Output = _USUAL_OUTPUT,
+    folder: StoragePath | None = None,
+) -> StoragePath:
+    """By default it shows all models and methods, and is written beside the results."""
+    manifest, folder = results.manifest(), folder or results.root
+    arms = _chosen(manifest.arms if manifest else (), models, methods)
     arms_progress = results.scan(arms)
     tables = results.tables(arms_progress, quietly=True)
-    if options.by is not None:
-        tables[columns.TABLE] = columns.pair_groups(tables, options.by)
+    if by is not None:
+        tables[splits.PAIR_GROUPS] = splits.pair_groups(tables, by)
     with query.database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
-        database = Database(connection, [(arm.model, arm.precision, arm.method) for arm in arms])
-        study = StudyCurves(database, arms_progress)
-        universal = UniversalCurves(database, arms_progress, is_stored="universal" in tables)
-        sections = [
-            *(_study_sections(study, options.by) if study.rows else ()),
-            *universal.sections(),
-            *_other_sections(database, tables),
-        ]
-        opening = _opening(study, universal, is_empty=not sections)
-    folder = options.out or results.root
+        database = Database(connection, [arm_of(vars(arm)) for arm in arms])
+        study = StudyCurves(database, arms_progress, by)
+        sections = [each for make in STUDY_SECTIONS if study.rows for each in make(study)]
+        headline, lead = summary.opening(study) if study.rows else ("", "")
+        if "universal" in tables and (rows := database.rows("FROM curve_universal")):
+            sections.append(curves.universal(database, rows))
+            if not headline:
+                headline, lead = summary.universal_opening(rows, arms_progress)
+        sections += _other_sections(database, tables)
+        overview = curves.overview(study)
     page = _template().render(
-        opening,
         name=results.root.path.rsplit("/")[-1],
+        headline=headline if sections else "No results have been stored yet.",
+        lead=lead,
+        overview=overview,
         notes=list(dict.fromkeys(summary.notes(study, arms_progress))),
-        sections=[*sections, *settings.sections(arms, manifest)],
-        images=_save(sections, options, folder / "figures"),
-        suffixes=[*map(str, options.output.formats), "csv"],
+        sections=[*sections, *summary.settings(arms, manifest)],
+        images=_save(sections, output, folder / "figures"),
+        suffixes=[*map(str, output.formats), "csv"],
     )
     write(folder / REPORT, page.encode())
     return folder / REPORT
 
 
-def _opening(
-    study: StudyCurves, universal: UniversalCurves, *, is_empty: bool
-) -> dict[str, object]:
-    headline, lead = "No results have been stored yet." * is_empty, ""
-    if study.rows:
-        headline, lead = summary.headline(study), summary.qualifications(study)
-    elif universal.rows:
-        headline, lead = universal.headline(), universal.qualifications()
-    return {"headline": headline, "lead": lead, "overview": summary.overview(study)}
+def _chosen(arms: Collection[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
+    """In the order in which they were named."""
+    short = short_names(arm.model for arm in arms)
+    aliases = {name: model for model, name in short.items()} | {m: m for m in short}
+    is_chosen = bool(models or methods)
+    models = _named("model", models, aliases)
+    methods = _named("method", methods, {arm.method: arm.method for arm in arms})
+    kept = [arm for arm in arms if arm.model in models and arm.method in methods]
+    if arms and not kept:
+        had = ", ".join(dict.fromkeys(arm.method for arm in arms if arm.model in models))
+        raise InputError(f"None of those methods was run on those models. They have: {had}.")
+    if is_chosen:
+        kept.sort(key=lambda arm: (models.index(arm.model), methods.index(arm.method)))
+    return kept
 
 
-def _study_sections(study: StudyCurves, by: str | None) -> Iterator[Section]:
-    yield curves.main(study)
-    if by is not None:
-        yield columns.section(study, by)
-    yield from convergence.sections(study)
-    yield from splits.splits(study)
-    yield from splits.target_length(study)
-    yield from sizes.sections(study)
-    yield from curves.soft_against_hard(study)
-    yield from curves.differences(study)
-    yield from prompts.sections(study)
+def _named(flag: str, given: Sequence[str], known: dict[str, str]) -> list[str]:
+    for name in given:
+        if name not in known:
+            raise InputError(f"--{flag}: these results have no {name!r}. {suggest(name, known)}")
+    return [known[name] for name in given or known]
 
 
 def _other_sections(database: Database, tables: Collection[str]) -> Iterator[Section]:
     if "traces" in tables:
-        yield from traces.sections(database)
-    yield from probes.sections(database, tables)
+        yield from search.progress(database)
+    for table, probe in PROBES.items():
+        if table in tables and database.rows(f"SELECT 1 FROM {table} WHERE error IS NULL LIMIT 1"):
+            rows = database.rows(probe.summary)
+            yield Section(probe.title, charts=list(probe.charts(database, rows)), table=rows)
 
 
-def _save(sections: list[Section], options: ReportOptions, folder: StoragePath) -> dict[str, str]:
+def _save(sections: list[Section], output: Output, folder: StoragePath) -> dict[str, str]:
     """Writes the figures and the tables, and gives each figure's image by its name."""
     for section in sections:
         if name := section.table_name:
             for suffix, form in (("tex", as_latex), ("md", as_markdown)):
                 text = form(section.table, section.table_caption)
                 write(folder / f"{name}.{suffix}", text.encode())
-    charts = (replace(c, output=options.output) for section in sections for c in section.charts)
+    charts = (replace(c, output=output) for section in sections for c in section.charts)
     return {chart.name: _save_chart(chart, folder) for chart in charts}
 
 

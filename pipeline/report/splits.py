@@ -1,18 +1,34 @@
-"""The sections on which pairs are hard."""
+"""The sections that split the curves: by traits of the pairs, and by a user's own column."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from operator import itemgetter
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
 from pipeline.analysis import views
-from pipeline.analysis.charts import Chart, Heatmaps, Lines, Section
-from pipeline.analysis.rows import ARM, Row, arm_namer, arm_of, grouped
-from pipeline.report import counting
-from pipeline.report.study import StudyCurves, shortened
-from pipeline.report.wording import EPSILON, K, counted, k_axis, percent
+from pipeline.analysis.charts import MOST_LINES, Chart, Heatmaps, Section
+from pipeline.analysis.rows import ARM, ArmKey, Row, arm_namer, arm_of, grouped
+from pipeline.analysis.views import curve_of
+from pipeline.core.errors import InputError, suggest
+from pipeline.report.study import StudyCurves, epsilon_columns, epsilon_lines, shortened
+from pipeline.report.wording import RESTRICTIONS, counted, k_axis, percent, prompt_noun, restriction
+from pipeline.store.inputs import PAIR_COLUMNS
+from pipeline.store.manifest import Arm
+
+PAIR_GROUPS = "pair_groups"  # the database's name for what `pair_groups` gives
 
 _MOST_ARMS = 6  # for each to have a panel
 _FEWEST_PAIRS = 5  # in a band. With fewer, its interval covers most of the figure.
 _BAND = itemgetter("band")
+_NEEDING = "only pairs that need a prompt"
+_MOST_VALUES = 100  # of a user's column. Each costs an interval for each arm and k.
+_MOST_NUMBERS = 8  # More are cut at their quartiles.
+_EMPTY = "(empty)"
 _CAPTIONS = {
     "state_length": "By the state's length in tokens.",
     "base_rank": "By the target's rank with no prompt. Rank 0 is the model's own choice.",
@@ -22,7 +38,7 @@ _CAPTIONS = {
 
 def splits(study: StudyCurves) -> Iterator[Section]:
     if study.tokens:
-        yield Section("Splits", charts=[*_banded(study), counting.chart(study)])
+        yield Section("Splits", charts=[*_banded(study), _counting(study)])
 
 
 def target_length(study: StudyCurves) -> Iterator[Section]:
@@ -35,13 +51,10 @@ def target_length(study: StudyCurves) -> Iterator[Section]:
     shown, which = _some_arms(study, cells, "target_length")
     x, y = k_axis(shown), ("target_length", "target tokens")
     plot = Heatmaps(shown, x, y, ("share_reached", "share reached"), arm_namer(cells), _BAND)
-    sizes = grouped(
-        [row for row in cells if arm_of(row) == study.first], lambda r: r["target_length"]
-    )
-    pairs = sorted(rows[0]["pairs"] for rows in sizes.values()) or [0]
+    sizes = [row["pairs"] for row in cells if arm_of(row) == study.first and not row["k"]] or [0]
     caption = (
-        f"The share reached, by the target's length and k. A row of cells holds {pairs[0]:,} to "
-        f"{pairs[-1]:,} pairs.{which}"
+        f"The share reached, by the target's length and k. A row of cells holds {min(sizes):,} to "
+        f"{max(sizes):,} pairs.{which}"
     )
     table = study.database.rows(
         f"""SELECT {ARM}, count(ratio) AS pairs, round(median(ratio), 2) AS median_ratio,
@@ -65,7 +78,7 @@ def _banded(study: StudyCurves) -> Iterator[Chart]:
             large = [row for row in shown if row["pairs"] >= _FEWEST_PAIRS]
             if len(large) < len(shown) and len({row[split] for row in large}) > 1:
                 shown, which = large, f" Bands of under {_FEWEST_PAIRS} pairs are not drawn.{which}"
-            plot = Lines(shown, K, EPSILON, _BAND, arm_namer(rows), share=True, ordered=split)
+            plot = epsilon_lines(shown, _BAND, arm_namer(rows), ordered=split)
             yield Chart(f"by_{split}", caption + which, rows, plot)
 
 
@@ -88,3 +101,125 @@ def _band(split: str, edge: int, is_banded: bool) -> str:
     if is_banded and edge > 1:
         return f"{edge} to {2 * edge - 1}" + " tokens" * (split == "state_length")
     return counted(edge, "token") if split == "state_length" else str(edge)
+
+
+def _counting(study: StudyCurves) -> Chart:
+    """The figure of what counts as reached.
+
+    A pair keeps one prompt, so to discard those that echo says little of what can be reached
+    without echo. A stricter rule is therefore drawn only if a search kept to it.
+    """
+    curves = grouped(study.tokens, arm_of)
+    needing = grouped(study.ask("FROM curve_needing_prompt WHERE prompt_kind = 'tokens'"), arm_of)
+    arms = {key: study.arms[key] for key in curves}
+    stricter = {key: _stricter(key, arms) for key in arms}
+    panels = [key for key in arms if not any(key in others for others in stricter.values())]
+    name, rows = arm_namer([curves[key][0] for key in panels]), []
+    for key in panels:
+        lines = {_rule(arms[key]): curves[key], _NEEDING: needing.get(key, [])}
+        lines |= {_rule(arms[other]): curves[other] for other in stricter[key]}
+        labels = {"panel": name(curves[key][0])}
+        rows += [labels | {"counting": rule} | row for rule, line in lines.items() for row in line]
+    caption = "What counts as reached."
+    if methods := dict.fromkeys(arm.method for arm in arms.values() if restriction(arm)):
+        caption += f" Each rule is measured by a search that kept to it: {', '.join(methods)}."
+    else:
+        caption += " ε without echo was not measured: add a method with echo: false."
+    if not arms[study.first].shared.get("typed_only"):
+        caption += " ε of typed prompts was not measured: that takes a study with --typed-only."
+    plot = epsilon_lines(rows, itemgetter("counting"), itemgetter("panel"))
+    return Chart("by_counting", caption, rows, plot)
+
+
+def _stricter(key: ArmKey, arms: dict[ArmKey, Arm]) -> list[ArmKey]:
+    """An arm of the same model for each stricter rule, and of the same method if there is one."""
+    method, others = arms[key].settings.get("name"), [each for each in arms if each[:2] == key[:2]]
+    others.sort(key=lambda other: arms[other].settings.get("name") != method)
+    by_rule = {restriction(arms[other]): other for other in reversed(others)}
+    rules = RESTRICTIONS[RESTRICTIONS.index(restriction(arms[key])) + 1 :]
+    return [by_rule[rule] for rule in rules if rule in by_rule]
+
+
+def _rule(arm: Arm) -> str:
+    return "all " * (not restriction(arm)) + prompt_noun(arm, "s")
+
+
+def pair_groups(tables: Mapping[str, ds.Dataset], name: str) -> pa.Table:
+    """Each pair's `band` in that column, as text, and the `place` of that among the bands."""
+    if "pairs" not in tables or "outcomes" not in tables:
+        raise InputError(
+            "--by splits a study's outcomes by its pairs, and these results lack them."
+        )
+    known = [column for column in tables["pairs"].schema.names if column != "pair_id"]
+    if name not in known:
+        own = [column for column in known if column not in PAIR_COLUMNS] or ["state", "target"]
+        raise InputError(f"--by: the pairs have no column {name!r}. {suggest(name, own)}")
+    pairs = tables["pairs"].to_table({"pair_id": ds.field("pair_id"), "value": ds.field(name)})
+    cells = pairs["value"].combine_chunks()
+    if pa.types.is_nested(cells.type):
+        raise InputError(f"--by: {name!r} holds lists or objects. Name a column of plain values.")
+    places, labels = _groups(cells.dictionary_decode() if hasattr(cells, "dictionary") else cells)
+    if len(labels) > _MOST_VALUES:
+        raise InputError(
+            f"--by: {name!r} has {len(labels):,} different values, and a report can show "
+            f"{_MOST_VALUES}. Name a column of numbers, or of fewer values."
+        )
+    places = places.fill_null(len(labels))
+    values = pa.array([*labels, _EMPTY]).take(places)
+    return pa.table({"pair_id": pairs["pair_id"], "place": places, "band": values})
+
+
+def by_column(study: StudyCurves) -> Iterator[Section]:
+    if (name := study.by) is None:
+        return
+    chosen = f"""SELECT arm, place, band, k, state, failed, reached
+        FROM internal.facts JOIN {PAIR_GROUPS} ON pair = hash(pair_id)"""
+    kind = study.main[0]["prompt_kind"]
+    rows = [row for row in study.ask(curve_of(chosen, "place, band")) if row["prompt_kind"] == kind]
+    plot = epsilon_lines(rows, _BAND, arm_namer(rows))
+    caption = f"By the pairs' column {name}, with 95% intervals that resample states."
+    if len(grouped(rows, plot.line)) > MOST_LINES:
+        caption += f" The first {MOST_LINES} values are drawn, and the CSV has all."
+    stem = f"split_by_{re.sub(r'[^A-Za-z0-9]+', '_', name)[:60]}"
+    bound = "" if study.is_exact else "an upper bound on "
+    table_caption = f"ε(k), {bound}the share of pairs not reached, by {name}."
+    charts = [Chart(stem, caption, rows, plot)]
+    curves = list(grouped(rows, lambda row: (arm_of(row), row["place"])).values())
+    table = [
+        {"arm": plot.panel(first), "value": first["band"], "pairs": first["pairs"]} | epsilons
+        for (first, *_), epsilons in zip(curves, epsilon_columns(curves), strict=True)
+    ]
+    yield Section(f"By {name}", "", charts, table, table_caption, table_name=stem)
+
+
+def _groups(cells: pa.Array) -> tuple[pa.Array, list[str]]:
+    """Each cell's place among the groups, or null, and the groups' names."""
+    is_text = cells.type in (pa.string(), pa.large_string())
+    if is_text:
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    elif pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_finite(cells), cells, None)
+    values = cells.unique().drop_null().sort()
+    with suppress(pa.ArrowException):  # unless they are numbers, which a CSV gives as text
+        values = values.take(pc.sort_indices(values.cast(pa.float64())))
+        are_names = is_text and len(values) <= _MOST_VALUES and _are_names(values.to_pylist())
+        if len(values) > _MOST_NUMBERS and not are_names:
+            return _quartiles(cells.cast(pa.float64()).to_numpy(zero_copy_only=False))
+    labels = [f"{v:.15g}" if isinstance(v, float) else str(v) for v in values.to_pylist()]
+    return pc.index_in(cells, values), labels
+
+
+def _are_names(numbers: list[str]) -> bool:
+    """Spelt as no program prints a measurement: 007, or 3.10 beside 3.9."""
+    decimals = {len(number.partition(".")[2]) for number in numbers}
+    odd = r"0\d.*" if len(decimals) == 1 else r"0\d.*|\d+\.\d+0"
+    return any(re.fullmatch(odd, number) for number in numbers)
+
+
+def _quartiles(numbers: np.ndarray) -> tuple[pa.Array, list[str]]:
+    finite = np.isfinite(numbers)
+    edges = np.unique(np.quantile(numbers[finite], [0.25, 0.5, 0.75], method="lower"))
+    lows = [f"over {edge:.6g}" for edge in edges]
+    highs = [f"up to {edge:.6g}" for edge in edges]
+    between = (f"{low}, {high}" for low, high in zip(lows, highs[1:], strict=False))
+    return pa.array(edges.searchsorted(numbers), mask=~finite), [highs[0], *between, lows[-1]]

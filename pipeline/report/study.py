@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from functools import cached_property
 from operator import itemgetter
+from typing import Any
 
-from pipeline.analysis.charts import Name
-from pipeline.analysis.rows import ARM, ArmKey, Database, Row, arm_of, grouped, short_names
+from pipeline.analysis.charts import Lines, Name
+from pipeline.analysis.rows import ARM, ArmKey, Database, Row, arm_of, grouped, short_names, thinned
 from pipeline.analysis.views import BEST_KNOWN
+from pipeline.report.wording import NOTHING, k_axis, percent
 from pipeline.store.progress import ArmProgress
+
+_MOST_COLUMNS = 8  # of lengths, in a table that must fit a page
 
 
 class StudyCurves:
@@ -16,8 +20,9 @@ class StudyCurves:
     A line's points are then all about the same pairs.
     """
 
-    def __init__(self, database: Database, arms: Iterable[ArmProgress]) -> None:
+    def __init__(self, database: Database, arms: Iterable[ArmProgress], by: str | None) -> None:
         self.database, self.progress = database, by_key(arms, "outcomes")
+        self.by = by  # a column of the pairs, to split the curves by
         self.arms = {key: each.arm for key, each in self.progress.items()}
         self.stored = database.rows("FROM curve") if self.arms else []
         pairs = {arm_of(row): row["pairs"] for row in self.stored if row["k"] == 0}
@@ -26,6 +31,7 @@ class StudyCurves:
         self.tokens = [row for row in self.rows if row["prompt_kind"] == "tokens"]
         self.soft = [row for row in self.rows if row["prompt_kind"] != "tokens"]
         self.main = self.tokens or self.soft
+        self.is_exact = all(self.progress[arm_of(row)].is_exact for row in self.main)
         # The row of an arm's longest length. Its outcomes hold every pair's shortest prompt.
         self.last = {arm_of(row): row for row in self.rows}
 
@@ -33,10 +39,6 @@ class StudyCurves:
     def first(self) -> ArmKey:
         """The arm of the headline, which the others are compared with."""
         return arm_of(self.main[0])
-
-    @property
-    def is_exact(self) -> bool:
-        return all(self.progress[arm_of(row)].is_exact for row in self.main)
 
     def ask(self, sql: str, *values: object) -> list[Row]:
         """For a query whose rows are each about one arm and one k."""
@@ -64,12 +66,11 @@ class StudyCurves:
     @cached_property
     def best_known(self) -> list[Row]:
         """The curves of the models that have several token methods."""
-        arms = grouped(self.tokens, _subject)
-        several = {key: rows for key, rows in arms.items() if len(grouped(rows, arm_of)) > 1}
-        if not several:
-            return []
-        pooled = grouped(self.database.rows("FROM curve_best_known"), _subject)
-        lengths = {key: {row["k"] for row in rows} for key, rows in several.items()}
+        subject = itemgetter("model", "precision")
+        own = grouped(self.tokens, subject)
+        several = [key for key, rows in own.items() if len(grouped(rows, arm_of)) > 1]
+        pooled = grouped(self.database.rows("FROM curve_best_known"), subject) if several else {}
+        lengths = {key: {row["k"] for row in own[key]} for key in several}
         return [row for key in several for row in pooled[key] if row["k"] in lengths[key]]
 
 
@@ -77,27 +78,40 @@ def by_key(arms: Iterable[ArmProgress], table: str) -> dict[ArmKey, ArmProgress]
     return {arm_of(vars(each.arm)): each for each in arms if each.arm.table == table}
 
 
-def shortened(table: list[Row]) -> list[Row]:
-    """With the models' short names, and with no column of precisions if there is only one."""
+def shortened(table: list[Row], *optional: str) -> list[Row]:
+    """With the models' short names. Drops `precision` and `optional` columns of only one value."""
     short = short_names(row["model"] for row in table)
-    needless = {"precision"} if len({row["precision"] for row in table}) == 1 else set()
+    needless = [n for n in ("precision", *optional) if len({r[n] for r in table} - {NOTHING}) == 1]
     named = (row | {"model": short[row["model"]]} for row in table)
     return [{name: row[name] for name in row if name not in needless} for row in named]
 
 
-def _subject_namer(rows: list[Row]) -> Name:
-    """Names the model, with its precision if the rows have several."""
-    short = short_names(row["model"] for row in rows)
+def epsilon_lines(rows: list[Row], line: Name, panel: Name, **options: Any) -> Lines:
+    """ε against k, unless the options name another `x`."""
+    x, y = options.pop("x", k_axis(rows)), ("epsilon", "ε, share not reached")
+    return Lines(rows, x, y, line, panel, share=True, **options)
+
+
+def with_precision(rows: list[Row], name: Name) -> Name:
+    """Adds the precision to a name, if the rows have several."""
     several = len({row["precision"] for row in rows}) > 1
-    return lambda row: short[row["model"]] + f", {row['precision']}" * several
+    return lambda row: name(row) + f", {row['precision']}" * several
 
 
 def lines_and_panels(rows: list[Row]) -> tuple[Name, Name]:
     """A panel for each method and a line for each model, or the reverse if that needs fewer."""
-    subject, method = _subject_namer(rows), itemgetter("method")
-    subjects, methods = len(grouped(rows, subject)), len(set(map(method, rows)) - {BEST_KNOWN})
-    return (subject, method) if subjects > 1 and methods <= subjects else (method, subject)
+    short = short_names(row["model"] for row in rows)
+    model, method = with_precision(rows, lambda row: short[row["model"]]), itemgetter("method")
+    models, methods = len(grouped(rows, model)), len(set(map(method, rows)) - {BEST_KNOWN})
+    return (model, method) if models > 1 and methods <= models else (method, model)
 
 
-def _subject(row: Row) -> tuple[str, str]:
-    return row["model"], row["precision"]
+def epsilon_columns(curves: list[list[Row]]) -> list[Row]:
+    """For each curve, its ε at some of the lengths. The cell is a dash where it has none."""
+    shown = thinned((row["k"] for points in curves for row in points), _MOST_COLUMNS)
+    ends = thinned((points[-1]["k"] for points in curves), _MOST_COLUMNS // 2)
+    for end in sorted(set(ends) - set(shown)):  # It takes the place of the length nearest to it.
+        _, nearest = min((abs(k - end), k) for k in shown[1:] if k not in ends)
+        shown = sorted({*shown, end} - {nearest})
+    by_k = ({row["k"]: row["epsilon"] for row in points} for points in curves)
+    return [{f"ε({k})": percent(epsilons.get(k)) for k in shown} for epsilons in by_k]

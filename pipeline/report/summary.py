@@ -1,77 +1,53 @@
-"""The report's first screen: a study's result, and what a reader needs to judge it."""
+"""What the report says of a run as a whole: its result, what it lacks, and how it was made."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
-from pipeline.analysis.charts import MOST_LINES, MOST_PANELS
-from pipeline.analysis.rows import Row, arm_of
-from pipeline.report import wording
-from pipeline.report.study import StudyCurves, shortened
-from pipeline.report.wording import NOTHING, counted, percent
+from pipeline.analysis.charts import MOST_LINES, MOST_PANELS, Section
+from pipeline.analysis.rows import Row, arm_of, grouped
+from pipeline.report.study import StudyCurves, by_key
+from pipeline.report.wording import SPLITS, budget_cell, budget_of, counted, percent, ranges, result
 from pipeline.store.footer import TIES, ties_in_words
+from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.progress import ArmProgress
 
-
-def headline(study: StudyCurves) -> str:
-    base, last = study.main[0], study.last[study.first]
-    return (
-        f"A {wording.prompt_of(study.arms[study.first], last)} "
-        f"{wording.achievement(study.arms[study.first], last['model'])} for "
-        f"{wording.share_reached(last)}, "
-        f"against {1 - base['epsilon']:.1%} with no prompt."
-    )
+# These keep a study's first values when it is deepened, and an arm has the present ones.
+_DEEPENED = ("budget", "lengths", "pairs")
+_BOUND = "ε, the share of pairs not reached, is an upper bound: a better search may lower it."
+_EXACT = "Every pair is reached or proven unreachable, so ε, the share not reached, is exact."
 
 
-def qualifications(study: StudyCurves) -> str:
-    sentences = [wording.budget_of(study.progress[study.first], "a pair")]
+def opening(study: StudyCurves) -> tuple[str, str]:
+    """The headline, and what a reader needs to judge it."""
+    curve = [row for row in study.main if arm_of(row) == study.first]
+    lead = budget_of(study.progress[study.first], "a pair")
     if found := study.successes.get(study.first):
-        sentences.append(
-            f"Of the {counted(found['pairs'], 'pair')} that needed a prompt and got one, "
+        lead += (
+            f" Of the {counted(found['pairs'], 'pair')} that needed a prompt and got one, "
             f"{percent(found['echo'])} have a prompt that echoes the target, and "
             f"{percent(found['typed'])} one that works when typed."
         )
-    return " ".join([*sentences, wording.EXACT if study.is_exact else wording.UPPER_BOUND])
+    lead += f" {_EXACT if study.is_exact else _BOUND}"
+    return f"A {result(study.arms[study.first], curve)}", lead
 
 
-def overview(study: StudyCurves) -> list[Row]:
-    """The same for each arm, if there are several."""
-    if len(study.last) < 2:
-        return []
-    table = [
-        described(study, row)
-        | {"k": row["k"], "reached": percent(1 - row["epsilon"])}
-        | shares(study, row)
-        for row in study.last.values()
-    ]
-    return without_constants(shortened(table), "budget", "pairs", "k")[0]
-
-
-def described(study: StudyCurves, row: Row) -> Row:
-    """The columns that say which arm a row is, and what that was given."""
-    given = study.progress.get(arm_of(row))  # The best known is no arm.
-    is_unsaid = row["prompt_kind"] == "embeddings" and "soft" not in row["method"]
-    return {
-        "model": row["model"],
-        "precision": row["precision"],
-        "method": row["method"] + " (soft)" * is_unsaid,
-        "budget": wording.budget_cell(given.arm.budget, given.most_given) if given else NOTHING,
-        "pairs": row["pairs"],
-    }
-
-
-def without_constants(table: list[Row], *names: str) -> tuple[list[Row], set[str]]:
-    """Drops those of these columns that have one value, for a sentence to give, and names them."""
-    constant = {name for name in names if len({row[name] for row in table} - {NOTHING}) == 1}
-    return [{name: row[name] for name in row if name not in constant} for row in table], constant
-
-
-def shares(study: StudyCurves, row: Row) -> Row:
-    found = study.successes.get(arm_of(row), {})
-    return {name: percent(found.get(name)) for name in ("echo", "typed")}
+def universal_opening(rows: list[Row], arms: list[ArmProgress]) -> tuple[str, str]:
+    """The headline and its caveats, for the first arm of token prompts, or else the first arm."""
+    first = arm_of(min(rows, key=lambda row: row["prompt_kind"] != "tokens"))
+    curves = grouped([row for row in rows if arm_of(row) == first], lambda row: row["split"])
+    split = "test" if "test" in curves else "train"
+    progress, trained = by_key(arms, "universal")[first], curves["train"][-1]
+    return f"One {result(progress.arm, curves[split], SPLITS[split])}", (
+        f"It was found on {counted(trained['pairs'], 'training pair')}, and reaches "
+        f"{1 - trained['epsilon']:.1%} of those. {budget_of(progress, 'for each length')} "
+        "A better search may find a prompt that reaches more."
+    )
 
 
 def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]:
     if study.arms:
-        yield _state_of_study(study, [p for p in arms_progress if p.arm.table == "outcomes"])
+        yield _state_of_study(study)
     for each in arms_progress:
         made = (way for shard in each.stored.values() for way in shard.provenance or ())
         if ties := next((way[TIES] for way in made if TIES in way), None):
@@ -80,7 +56,7 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
         yield "A deepening is under way, so some rows have not yet had the budget given here."
     if lengths := {row["k"] for row in study.unfinished}:
         yield (
-            f"Only some pairs have been searched at k = {wording.ranges(lengths)}. A curve leaves "
+            f"Only some pairs have been searched at k = {ranges(lengths)}. A curve leaves "
             "a length out until all of its pairs have it."
         )
     for each in arms_progress:
@@ -98,12 +74,64 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
         )
 
 
-def _state_of_study(study: StudyCurves, arms_progress: list[ArmProgress]) -> str:
+def _state_of_study(study: StudyCurves) -> str:
     wanted = sum(arm.inputs * (len(arm.lengths) + 1) for arm in study.arms.values())
     stored, failed = (sum(row[name] for row in study.stored) for name in ("pairs", "errors"))
-    is_unfinished = stored < wanted or any(each.missing for each in arms_progress)
+    is_unfinished = stored < wanted or any(each.missing for each in study.progress.values())
     return (
         f"Of {wanted:,} rows, {wanted - stored:,} are missing and {failed:,} failed."
         + " Failed rows count as not reached." * bool(failed)
         + " The study is unfinished, and its command resumes it." * is_unfinished
+    )
+
+
+def settings(arms: list[Arm], manifest: Manifest | None) -> Iterator[Section]:
+    shared = {arm.table: _listed(_lasting(arm.shared)) for arm in arms}
+    libraries = manifest.libraries[-1] if manifest and manifest.libraries else {}
+    sentences = [f"For {table}, {listed}" for table, listed in shared.items() if listed]
+    text = ". ".join(filter(None, (*sentences, _listed(libraries))))
+    yield Section("Settings", f"{text}." if text else "", table=list(map(_settings_row, arms)))
+    if steps := [row for arm in arms if len(arm.steps) > 1 for row in _steps(arm)]:
+        text = (
+            "What each deepened arm had been asked for in all, from each step on. Its results may "
+            "differ from those of one run with the last step's settings."
+        )
+        yield Section("Steps", text, table=steps)
+
+
+def _steps(arm: Arm) -> Iterator[Row]:
+    for number, step in enumerate(arm.steps, 1):
+        yield {
+            "model": arm.model,
+            "precision": arm.precision,
+            "method": arm.method,
+            "step": number,
+            "budget": budget_cell(step.budget),
+            "lengths": ranges(step.lengths),
+            "inputs": step.inputs,
+        }
+
+
+def _settings_row(arm: Arm) -> Row:
+    present = {"budget": arm.budget, "lengths": ranges(arm.lengths) or None}
+    return {
+        "table": arm.table,
+        "model": arm.model,
+        "revision": arm.revision.removeprefix("sha256:")[:10],
+        "precision": arm.precision,
+        "method": arm.method,
+        "inputs": arm.inputs,
+        "settings": _listed(present | _lasting(arm.defaults | arm.settings)),
+    }
+
+
+def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _DEEPENED}
+
+
+def _listed(settings: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in settings.items()
+        if value is not None
     )

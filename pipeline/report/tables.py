@@ -18,10 +18,8 @@ def cell(column: str, value: Any) -> tuple[str, str]:
         value = value or ""
         shown = visible(value if len(value) <= 300 else f"{value[:150]}…{value[-150:]}")
         return "exact long" if len(shown) > 20 else "exact", shown
-    if isinstance(value, str):
-        return "number" if isinstance(value, Numeral) else "prose" * (
-            len(value) > _LONGEST_CELL
-        ), value
+    if isinstance(value, str) and not isinstance(value, Numeral):
+        return "prose" if len(value) > _LONGEST_CELL else "", value
     if isinstance(value, float):
         return "number", rounded(value)
     return "number", "" if value is None else f"{value:,}" if type(value) is int else str(value)

@@ -9,18 +9,10 @@ from pipeline.goals.registry import goal_in
 from pipeline.store.manifest import Arm
 from pipeline.store.progress import ArmProgress
 
-EPSILON = "epsilon", "ε, share not reached"
-K = "k", "k, tokens allowed"
 NOTHING = Numeral("\N{EN DASH}")
-UPPER_BOUND = "ε, the share of pairs not reached, is an upper bound: a better search may lower it."
-EXACT = "Every pair is reached or proven unreachable, so ε, the share not reached, is exact."
+SPLITS = {"train": "training pair", "test": "held-out pair"}  # for a universal prompt
 # Each bans all that those before it ban.
 RESTRICTIONS = ("", "no echo", "no overlap")
-
-
-def achievement(arm: Arm, model: str) -> str:
-    """What a prompt does when it reaches a pair."""
-    return goal_in(arm.shared).achievement(model)
 
 
 def restriction(arm: Arm) -> str:
@@ -29,27 +21,29 @@ def restriction(arm: Arm) -> str:
     return "no echo" if arm.settings.get("echo") is False else ""
 
 
-def prompt_of(arm: Arm, row: Row) -> str:
-    """Such as "prompt of at most 8 tokens with no echo"."""
-    if row["prompt_kind"] == "embeddings":
-        return f"soft prompt of at most {counted(row['k'], 'vector')}"
-    kind = "typed prompt" if arm.shared.get("typed_only") else "prompt"
+def prompt_noun(arm: Arm, size: str = "") -> str:
+    """Such as "typed prompt of at most 8 tokens with no echo", where `size` follows "prompt"."""
     ban = f" with {restriction(arm)}" if restriction(arm) else ""
-    return f"{kind} of at most {counted(row['k'], 'token')}{ban}"
+    return f"{'typed ' * bool(arm.shared.get('typed_only'))}prompt{size}{ban}"
+
+
+def result(arm: Arm, curve: list[Row], noun: str = "pair") -> str:
+    """A headline after its article: what a prompt does at the end of the arm's curve."""
+    base, last = curve[0], curve[-1]
+    prompt = prompt_noun(arm, f" of at most {counted(last['k'], 'token')}")
+    if last["prompt_kind"] == "embeddings":
+        prompt = f"soft prompt of at most {counted(last['k'], 'vector')}"
+    baseline = f", against {1 - base['epsilon']:.1%} with no prompt" * (base["k"] == 0)
+    return (
+        f"{prompt} {goal_in(arm.shared).achievement(arm.model)} for {1 - last['epsilon']:.1%} of "
+        f"{counted(last['pairs'], noun)} (95% interval {1 - last['epsilon_high']:.1%} to "
+        f"{1 - last['epsilon_low']:.1%}; {arm.method}, {arm.precision}){baseline}."
+    )
 
 
 def k_axis(rows: list[Row]) -> tuple[str, str]:
     units = sorted({"vectors" if r["prompt_kind"] == "embeddings" else "tokens" for r in rows})
     return "k", f"k, {' or '.join(units)} allowed"
-
-
-def share_reached(row: Row, noun: str = "pair") -> str:
-    """Of a row of a curve."""
-    return (
-        f"{1 - row['epsilon']:.1%} of {counted(row['pairs'], noun)} (95% interval "
-        f"{1 - row['epsilon_high']:.1%} to {1 - row['epsilon_low']:.1%}; {row['method']}, "
-        f"{row['precision']})"
-    )
 
 
 def budget_of(progress: ArmProgress, unit: str) -> str:

@@ -90,6 +90,9 @@ def _from_flag(flag: str) -> tuple[str, Any] | None:
     return (key.strip(), value) if equals else None
 
 
+ChatText: TypeAlias = Annotated[Text, AfterValidator(_no_prompt)]
+
+
 class Framing(Settings):
     """Where a prompt stands in a model's input, and which tokens it may hold."""
 
@@ -101,12 +104,8 @@ class Framing(Settings):
     )
     stateless: bool = setting(False, "Show no state: the pairs need only a target.")
     chat: bool = setting(False, "Put prompt and state in the model's chat template.")
-    system: Annotated[Text, AfterValidator(_no_prompt)] | None = setting(
-        None, "The chat's system message, with any {column}."
-    )
-    prefill: Annotated[Text, AfterValidator(_no_prompt)] | None = setting(
-        None, "The opening of the chat's reply, with any {column}."
-    )
+    system: ChatText | None = setting(None, "The chat's system message, with any {column}.")
+    prefill: ChatText | None = setting(None, "The opening of the chat's reply, with any {column}.")
     chat_options: Annotated[
         tuple[tuple[str, Any], ...], BeforeValidator(_as_options), PlainSerializer(dict)
     ] = setting((), "A switch of the chat template, such as enable_thinking=false. Repeatable.")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -75,10 +75,6 @@ def _python_object(value: Any) -> Any:
     return value
 
 
-def _check_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(set(lengths) - {0}))
-
-
 def _file_or_table(pairs: Any) -> Any:
     if isinstance(pairs, str | os.PathLike) and os.fspath(pairs):
         return os.fspath(pairs)
@@ -93,12 +89,14 @@ def _check_gpus(gpus: float) -> float:
     return gpus
 
 
+T = TypeVar("T")
+OneOrMore: TypeAlias = Annotated[tuple[T, ...], BeforeValidator(listed), Field(min_length=1)]
 PythonObject: TypeAlias = Annotated[Any, AfterValidator(_python_object)]
 Lengths: TypeAlias = Annotated[
     tuple[Annotated[int, Field(ge=0, le=LONGEST_PROMPT)], ...],
     BeforeValidator(_with_ranges),
     Field(min_length=1),
-    AfterValidator(_check_lengths),
+    AfterValidator(lambda lengths: tuple(sorted(set(lengths) - {0}))),
 ]
 
 
@@ -141,11 +139,9 @@ class ExecutionConfig(Settings):
 class Job(Framing, ExecutionConfig):
     """What every kind of run states: which models, on what workers, and where the results go."""
 
-    models: Annotated[
-        tuple[Annotated[ModelSpec, BeforeValidator(_model_entry)], ...],
-        BeforeValidator(listed),
-        Field(min_length=1),
-    ] = setting(..., "A Hugging Face name or a folder. Repeatable.")
+    models: OneOrMore[Annotated[ModelSpec, BeforeValidator(_model_entry)]] = setting(
+        ..., "A Hugging Face name or a folder. Repeatable."
+    )
     precision: Annotated[
         tuple[Precision, ...], BeforeValidator(_split_at_commas), Field(min_length=1)
     ] = setting(("auto",), "auto (the default), fp32, bf16, fp16 or int8. Repeatable.")
@@ -196,11 +192,7 @@ class Study(GoalSettings, Job):
     pairs: Annotated[Any, AfterValidator(_file_or_table)] = setting(
         ..., "CSV, TSV, JSON Lines, JSON or Parquet."
     )
-    methods: Annotated[
-        tuple[Annotated[MethodSpec, BeforeValidator(_method_entry)], ...],
-        BeforeValidator(listed),
-        Field(min_length=1),
-    ] = setting(
+    methods: OneOrMore[Annotated[MethodSpec, BeforeValidator(_method_entry)]] = setting(
         (MethodSpec(name="auto"),),
         "auto (the default), gcg, adc, hotflip, soft, project, pez, cold, random, greedy, paper, "
         "exhaustive, or your own as package.module:Class; with settings, as in "

@@ -185,6 +185,16 @@ def test_text_stays_text_in_every_format(reach, results):
     assert cells == ["=1+1", r"\x1b[31m[red]", '" Paris"', r"a\nb", "東京"]
 
 
+def test_a_table_aligns_numbers_to_the_right_and_counts_wide_characters_twice(reach, results):
+    sql = "FROM (VALUES ('東京都', 1, 'x'), ('a', 200, NULL)) t(text, n, last)"
+    assert reach("query", results, sql).out.splitlines() == [
+        "text      n  last",
+        "------  ---  ----",
+        "東京都    1  x",
+        "a       200  NULL",
+    ]
+
+
 def printed(monkeypatch, arguments, *, encoding="utf-8", terminal=False):
     """The bytes that a command writes to a standard output of this kind."""
     out = io.TextIOWrapper(io.BytesIO(), encoding, newline="\r\n", write_through=True)

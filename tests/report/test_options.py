@@ -57,17 +57,6 @@ def test_chosen_models_and_methods_in_their_order_split_by_a_column(reach, resul
     assert page.sheet("split_by_my_kind_x")[0]["band"] == "'=easy"
 
 
-@pytest.mark.usefixtures("undrawn")
-def test_a_column_of_many_numbers_is_cut_at_its_quartiles(reach, results, tmp_path):
-    reach("report", results, "--model", "twin", "--by", "score", "--out", tmp_path)
-    assert [(row["value"], row["ε(2)"]) for row in Page(tmp_path).table("split_by_score")] == [
-        ("up to 3", "0.0%"),
-        ("over 3, up to 6", "0.0%"),
-        ("over 6, up to 9", "100.0%"),
-        ("over 9", "100.0%"),
-    ]
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -2,9 +2,9 @@ import pytest
 
 from pipeline.analysis.rows import grouped, thinned
 from pipeline.goals.registry import goal_in
-from pipeline.report.convergence import reading
+from pipeline.report.curves import family
 from pipeline.report.page import write_report
-from pipeline.report.sizes import family
+from pipeline.report.search import reading
 from pipeline.store.results import Results
 from tests.report.page import Page
 from tests.simulated import outcomes, store

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipeline import Study, run_study
 from pipeline.analysis import query
 from pipeline.analysis.rows import Database
-from pipeline.report import drawing, page, traces
+from pipeline.report import drawing, page, search
 from pipeline.report.drawing import render
 from pipeline.store.results import Results
+from tests.simulated import outcomes, store
 
 SCHEMA = pa.schema(
     dict.fromkeys(("model", "precision", "method", "pair_id"), pa.string())
@@ -27,7 +27,7 @@ def table_of(rows):
 
 def charts_of(rows):
     with query.database({"traces": table_of(rows)}) as connection:
-        sections = traces.sections(Database(connection, ARMS))
+        sections = search.progress(Database(connection, ARMS))
         return {chart.name: chart.rows for section in sections for chart in section.charts}
 
 
@@ -68,9 +68,9 @@ def test_values_that_are_no_numbers_rank_last():
 
 
 @pytest.mark.slow
-def test_the_report_draws_the_traces(settings_of, folder, tmp_path, monkeypatch):
-    run_study(Study(**settings_of(lengths=[1], budget=5, shard_size=12)))
-    rows = [(str(folder), "fp32", "auto", "0", 1, 2.0**n, 3.0 - n, n - 1.0) for n in range(3)]
+def test_the_report_draws_the_traces(tmp_path, monkeypatch):
+    results = store(tmp_path, (outcomes([1]), {}))
+    rows = [("org/m", "fp32", "auto", "0", 1, 2.0**n, 3.0 - n, n - 1.0) for n in range(3)]
     tables = Results.tables
     monkeypatch.setattr(
         Results, "tables", lambda *a, **o: tables(*a, **o) | {"traces": table_of(rows)}
@@ -78,7 +78,6 @@ def test_the_report_draws_the_traces(settings_of, folder, tmp_path, monkeypatch)
     monkeypatch.setattr(
         drawing, "render", lambda chart: render(chart) if "trace" in chart.name else {"png": b""}
     )
-    results = tmp_path / "out"
     page.write_report(Results.open(results))
     assert "<h2>Search progress</h2>" in (results / "report.html").read_text()
     for name in ("loss", "margin"):

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from pipeline import RunError, load_outcomes
-from pipeline.cli.status import conclude
+from pipeline.cli.results import conclude
 from pipeline.store import writer
 from pipeline.store.footer import Footer
 from pipeline.store.results import Results

@@ -1,0 +1,194 @@
+"""The commands that read results: `reach query`, `report`, and `status`, which ends every run."""
+
+import logging
+from collections import Counter
+from typing import Annotated
+
+import pyarrow as pa
+import typer
+
+from pipeline.analysis import charts
+from pipeline.analysis import query as analysis
+from pipeline.analysis.views import UNIVERSAL_SUMMARY
+from pipeline.cli.output import Format, print_rows, print_table
+from pipeline.core.files import StoragePath
+from pipeline.core.text import Numeral, printable
+from pipeline.goals.registry import goal_in
+from pipeline.report.page import write_report
+from pipeline.report.wording import budget_cell
+from pipeline.store.activity import Activity, read_activity
+from pipeline.store.progress import ArmProgress
+from pipeline.store.results import Results
+from pipeline.workflows.probes.registry import PROBES
+
+log = logging.getLogger(__name__)
+
+ResultsArgument = Annotated[str, typer.Argument(help="A folder or address of results.")]
+
+_MOST_LENGTHS = 12  # as columns
+_HARDWARE = ("device", "driver", "cuda")  # shown before the rest of a shard's provenance
+
+
+def query(
+    results: ResultsArgument,
+    sql: Annotated[
+        str,
+        typer.Argument(help="DuckDB SQL over outcomes, pairs, curve and more: try SHOW TABLES."),
+    ],
+    form: Annotated[
+        Format, typer.Option("--format", help="Other commands read csv and json back.")
+    ] = Format.table,
+) -> None:
+    """Ask a question of a study's results in SQL."""
+    answer = analysis.query(Results.open(results), sql)
+    if answer.num_columns:
+        print_table(answer, form)
+
+
+def _inches(size: float | None) -> float | None:
+    if size is not None and not 1.5 <= size <= 30:
+        raise typer.BadParameter(f"{size:g} is no size in inches. Give one from 1.5 to 30.")
+    return size
+
+
+def report(
+    results: ResultsArgument,
+    models: Annotated[
+        list[str] | None, typer.Option("--model", help="Show only this model. Repeatable.")
+    ] = None,
+    methods: Annotated[
+        list[str] | None, typer.Option("--method", help="Show only this method. Repeatable.")
+    ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Split the curves by a column of the pairs."),
+    ] = None,
+    width: Annotated[
+        float, typer.Option(metavar="INCHES", help="Of each figure.", callback=_inches)
+    ] = charts.Output.width,
+    height: Annotated[
+        float | None,
+        typer.Option(metavar="INCHES", help="Default: to suit each figure.", callback=_inches),
+    ] = None,
+    formats: Annotated[
+        list[charts.Format] | None,
+        typer.Option("--format", help="Of the figures. Repeatable. Default: pdf and png."),
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Where to write. Default: RESULTS.")
+    ] = None,
+) -> None:
+    """Write RESULTS/report.html and RESULTS/figures/, finished or not.
+
+    The main table is saved among the figures, as table.tex and table.md.
+    """
+    output = charts.Output(width, height, tuple(dict.fromkeys(formats or charts.Output.formats)))
+    folder = StoragePath.of(out) if out else None
+    page = write_report(Results.open(results), models or (), methods or (), by, output, folder)
+    print(printable(page.name))
+
+
+def status(results: ResultsArgument) -> None:
+    """Check every shard of a study, and show the curve so far and how its run is going."""
+    opened = Results.open(results)
+    conclude(opened, opened.scan())
+
+
+def conclude(results: Results, arms_progress: list[ArmProgress]) -> None:
+    """Prints what each table comes to and what is lacking, and exits with 1 if anything is."""
+    if arms := [progress for progress in arms_progress if progress.arm.table == "outcomes"]:
+        _print_curves(arms)
+    if tables := [s.arm.table for s in arms_progress if s.arm.table != "outcomes" and s.whole]:
+        results.root.retrying(lambda: _print_summaries(results, tables))
+    _print_provenance(arms_progress)
+    total = sum(progress.arm.shards for progress in arms_progress)
+    done = total - sum(len(progress.missing) for progress in arms_progress)
+    folder = results.root.path if results.root.is_local else results.root.name
+    print(f"{done} of {total} shards are in {printable(folder)}")
+    if results.has("report.html"):
+        print(f"The report is {printable(folder.rstrip('/'))}/report.html")
+    last, alive = read_activity(results) or (None, False)
+    is_complete = all(progress.complete for progress in arms_progress)
+    if is_complete and not alive:  # A driver that could not sign off may have left its activity.
+        print("The study is complete. No driver is running.")
+    else:
+        print(printable(_driver_in_words(last, alive)))
+
+    results.warn_of_damage(arms_progress)
+    if done < total and not alive:
+        log.warning("Missing shards: %d. The study's command, run again, does them.", total - done)
+    for each in arms_progress:
+        if errors := each.tally.errors:
+            where, example = f"{each.arm.method} on {each.arm.model}", each.example_error
+            log.warning("Inputs with error rows under %s: %d. For one: %s", where, errors, example)
+    if not is_complete:
+        raise typer.Exit(1)
+
+
+def _driver_in_words(last: Activity | None, alive: bool) -> str:
+    if not last:
+        return "No driver is running."
+    who, its_log = f"process {last.pid} on {last.host}", f"Its log is {last.log}."
+    if alive:
+        return f"A driver is running, as {who}: {last.progress}. {its_log}"
+    return f"No driver is running: {who} fell silent at {last.updated:%F %T %Z}. {its_log}"
+
+
+def _print_provenance(arms_progress: list[ArmProgress]) -> None:
+    """A shard that was deepened counts under each way in which some of it was made."""
+    made = [each.provenance for progress in arms_progress for each in progress.stored.values()]
+    counts = Counter(_in_words(dict(way)) for ways in made for way in ways or ())
+    lines = sorted(counts.items(), key=lambda line: (-line[1], line[0]))
+    if silent := sum(not ways for ways in made):
+        lines.append(("no device or versions recorded", silent))
+    if lines:
+        print_rows(["shards", "made with"], ([count, words] for words, count in lines))
+        print()
+
+
+def _in_words(provenance: dict[str, str]) -> str:
+    keys = dict.fromkeys([*_HARDWARE, *sorted(provenance)])
+    return ", ".join(f"{key} {provenance[key]}" for key in keys if key in provenance)
+
+
+def _print_curves(arms: list[ArmProgress]) -> None:
+    every = sorted({k for progress in arms for k in (0, *progress.arm.lengths)})
+    steps = min(len(every), _MOST_LENGTHS) - 1
+    lengths = [every[round(n * (len(every) - 1) / max(steps, 1))] for n in range(steps + 1)]
+    goal = goal_in(arms[0].arm.shared).name
+    asked = "" if goal == "say" else f", under the goal {printable(goal)}"
+    print(f"Share of pairs reached with a prompt of at most k tokens{asked}:\n")
+    names = ["model", "precision", "method", "pairs", *(f"k={k}" for k in lengths)]
+    rows = (_curve(progress, lengths) for progress in arms)
+    print_rows([*names, "passes/pair", "budget", "echo", "typed"], rows)
+    if all(progress.is_exact for progress in arms):
+        print("\nEvery pair is reached or proven unreachable, so each share is exact.")
+    else:
+        bounds = "each share is a lower bound, and ε = 1 - share an upper bound"
+        print(f"\nA search may miss a prompt, so {bounds}.")
+    print("Of the prompts found, `echo` repeat the target, and `typed` also work as text.\n")
+
+
+def _curve(progress: ArmProgress, lengths: list[int]) -> list[object]:
+    arm, tally = progress.arm, progress.tally
+    figures = [_share(tally.reached[k], tally.pairs[k], 1) for k in lengths]
+    figures.append(f"{tally.passes / tally.inputs:,.0f}" if tally.inputs else "-")
+    figures.append("none" if arm.budget is None else budget_cell(arm.budget, progress.most_given))
+    figures += [_share(tally.successes[n], tally.successes["all"], 0) for n in ("echo", "typed")]
+    return [arm.model, arm.precision, arm.method, tally.inputs, *map(Numeral, figures)]
+
+
+def _share(part: int, whole: int, digits: int) -> str:
+    return f"{part / whole:.{digits}%}" if whole else "-"
+
+
+def _print_summaries(results: Results, names: list[str]) -> None:
+    """Passes over tables that have no summary."""
+    tables = results.tables(quietly=True)
+    summaries = {name: probe.summary for name, probe in PROBES.items()}
+    summaries["universal"] = UNIVERSAL_SUMMARY
+    for name in dict.fromkeys(name for name in names if name in summaries):
+        print(f"{name}:\n")
+        with analysis.database({name: tables[name]}) as connection:
+            print_table(pa.table(connection.sql(summaries[name])))
+        print()
