@@ -35,7 +35,21 @@ def base_of(adapter: Checkpoint, name: str, revision: str | None) -> Checkpoint 
         raise InputError(f"{name} has {ADAPTER_CONFIG} and no {_WEIGHTS[0]}. Save it again.")
     if not adapter.commit and adapter.file(CONFIG) and adapter.has_weights():
         return adapter
-    return _named_base(adapter, name, settings, revision or settings.get("revision"))
+
+    named = settings.get("base_model_name_or_path")
+    fix = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a whole model's name or folder."
+    if not named:
+        raise InputError(f"{name} is an adapter that names no base model. {fix}")
+    beside = Path(adapter.location).parent / named
+    revision = revision or settings.get("revision")
+    try:
+        folder = folder_of(str(beside) if not adapter.commit and beside.is_dir() else named)
+        base = Checkpoint.in_folder(folder) if folder else Checkpoint.on_hub(named, revision)
+    except (OSError, ValueError):
+        raise InputError(f"{name} is an adapter for {named}, which is not found. {fix}") from None
+    if base.file(ADAPTER_CONFIG):
+        raise InputError(f"{name} is an adapter for {named}, which is an adapter too. {fix}")
+    return base
 
 
 def check_adapter(settings: Mapping[str, Any], name: str) -> None:
@@ -86,21 +100,3 @@ def apply_adapter(network: Any, adapter: Checkpoint) -> Any:
     if unmatched := [*report.missing_keys, *unexpected]:
         raise ValueError(f"the adapter's weights do not match its base model's, at {unmatched[0]}")
     return wrapped.get_base_model()
-
-
-def _named_base(
-    adapter: Checkpoint, name: str, settings: Mapping[str, Any], revision: str | None
-) -> Checkpoint:
-    named = settings.get("base_model_name_or_path")
-    fix = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a whole model's name or folder."
-    if not named:
-        raise InputError(f"{name} is an adapter that names no base model. {fix}")
-    beside = Path(adapter.location).parent / named
-    try:
-        folder = folder_of(str(beside) if not adapter.commit and beside.is_dir() else named)
-        base = Checkpoint.in_folder(folder) if folder else Checkpoint.on_hub(named, revision)
-    except (OSError, ValueError):
-        raise InputError(f"{name} is an adapter for {named}, which is not found. {fix}") from None
-    if base.file(ADAPTER_CONFIG):
-        raise InputError(f"{name} is an adapter for {named}, which is an adapter too. {fix}")
-    return base

@@ -14,9 +14,8 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
-_ADAPTER = (ADAPTER_CONFIG, "adapter_model.bin")
 _DESCRIPTIONS = (CONFIG, "tokenizer*", "vocab*", "merges.txt", "*.model", "*.jinja")
-_VERSIONED = _WEIGHTS + _ADAPTER + _DESCRIPTIONS
+_VERSIONED = (*_WEIGHTS, ADAPTER_CONFIG, "adapter_model.bin", *_DESCRIPTIONS)
 _TOKENS, _CODE = ("added_tokens.json", "special_tokens_map.json"), ("*.py",)
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
@@ -31,11 +30,8 @@ class Checkpoint:
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
-        return cls(
-            str(folder),
-            fingerprint=_fingerprint(_files(folder, _VERSIONED)),
-            written=_written(folder),
-        )
+        fingerprint = _fingerprint(_files(folder, _VERSIONED))
+        return cls(str(folder), fingerprint=fingerprint, written=_written(folder))
 
     @classmethod
     def on_hub(cls, name: str, revision: str | None) -> Self:

@@ -1,7 +1,6 @@
 """Loads a model's weights, at a precision, onto this process's device."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,15 +16,7 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.in_memory import InMemory
 from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
-from pipeline.models.precision import (
-    DTYPES,
-    auto_class,
-    check_int8,
-    fit_for_search,
-    float_type,
-    quantising,
-    skeleton,
-)
+from pipeline.models.precision import DTYPES, auto_class, fit_for_search, float_type, quantising
 from pipeline.models.source import Source, read_config, read_layout
 
 
@@ -85,11 +76,13 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
         return source.weights.network
     config, options = read_config(source), source.options(source.weights)
     with ExitStack() as stack:
-        location = stack.enter_context(_location(source, source.weights, config))
+        location = source.weights.location
+        if source.untrained is not None or source.adapter == source.weights:
+            location = stack.enter_context(TemporaryDirectory())
+            _place_weights(source, config, Path(location))
         if precision == "int8" and not source.precision:
-            modules = skeleton(config, source.name, source.trust_remote_code)
-            check_int8(modules, source.name)
-            options["quantization_config"] = stack.enter_context(quantising(modules))
+            int8 = quantising(source.skeleton(config), source.name)
+            options["quantization_config"] = stack.enter_context(int8)
         if is_accelerate_available():  # A bare GPU host lacks it, and loads by way of the CPU.
             options["device_map"] = {"": 0 if on_gpu else "cpu"}
         network, report = auto_class(config).from_pretrained(
@@ -113,21 +106,15 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
     return apply_adapter(network, source.adapter) if source.adapter and trained else network
 
 
-@contextmanager
-def _location(source: Source, weights: Checkpoint, config: Any) -> Iterator[str]:
-    """Where `from_pretrained` finds the weights and nothing else."""
-    if source.untrained is None and source.adapter != weights:
-        yield weights.location
+def _place_weights(source: Source, config: Any, folder: Path) -> None:
+    """Fills the folder with the weights to load, and nothing else."""
+    if source.untrained is None:
+        # Transformers would apply the adapter its own way, and not report missing weights.
+        for path in Path(source.location).iterdir():
+            if not path.name.startswith("adapter_"):
+                (folder / path.name).symlink_to(path)
         return
-    with TemporaryDirectory() as folder:
-        if source.untrained is None:
-            # Transformers would apply the adapter its own way, and not report missing weights.
-            for path in Path(weights.location).iterdir():
-                if not path.name.startswith("adapter_"):
-                    Path(folder, path.name).symlink_to(path)
-        else:  # Only weights that are loaded can be quantised.
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(source.untrained)
-                options = {"trust_remote_code": source.trust_remote_code}
-                auto_class(config).from_config(config, **options).save_pretrained(folder)
-        yield folder
+    with torch.random.fork_rng(devices=[]):  # Only weights that are loaded can be quantised.
+        torch.default_generator.manual_seed(source.untrained)
+        fresh = auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        fresh.save_pretrained(folder)

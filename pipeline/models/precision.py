@@ -1,10 +1,10 @@
-"""The precisions that weights are held in, and the memory that they take."""
+"""The precisions that weights are held in, quantised ones too, and the memory that they take."""
 
 import copy
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from inspect import getmodule
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +24,14 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
+
+# Subclasses of nn.Linear that compute just what it does. Transformers' loader passes them over.
+_PLAIN_SUBCLASSES = ("FalconLinear",)
+# Small layers that bitsandbytes cannot stand in for: Mamba reads the weight of the first without
+# calling it, and latent attention gives the second an input of four dimensions.
+_UNFIT = ("dt_proj", "kv_b_proj")
+_ASIDE = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # The convolutions are those of a vision tower.
+_MOST_LEFT_OUT = 0.1  # of the weights in the model's other matrices
 
 
 def float_type(config: Any, precision: str, on_gpu: bool) -> torch.dtype:
@@ -63,7 +71,7 @@ def weight_bytes(
     """The number of parameters and the memory that they take, with no weight loaded."""
     network = skeleton(config, config.name_or_path, trust_remote_code)
     dtype = float_type(config, precision, on_gpu)
-    quantised = set() if precision in DTYPES else {id(each.weight) for each in int8_layers(network)}
+    quantised = set() if precision in DTYPES else _int8_weights(network)
     bits = stored_quantisation(config).get("bits", 4 if precision.endswith("4") else 8)
     wide = [*(network._keep_in_fp32_modules or ())] if dtype == torch.float16 else []
 
@@ -73,15 +81,6 @@ def weight_bytes(
         return weight.numel() * (4 if set(wide) & set(name.split(".")) else dtype.itemsize)
 
     return network.num_parameters(), sum(size(*each) for each in network.named_parameters())
-
-
-# Subclasses of nn.Linear that compute just what it does. Transformers' loader passes them over.
-_PLAIN_SUBCLASSES = ("FalconLinear",)
-# Small layers that bitsandbytes cannot stand in for: Mamba reads the weight of the first without
-# calling it, and latent attention gives the second an input of four dimensions.
-_UNFIT = ("dt_proj", "kv_b_proj")
-_ASIDE = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # The convolutions are those of a vision tower.
-_MOST_LEFT_OUT = 0.1  # of the weights in the model's other matrices
 
 
 def stored_quantisation(config: Any) -> dict[str, Any]:
@@ -105,10 +104,6 @@ def quantised_as(config: Any) -> str | None:
     return f"{getattr(method, 'value', method)}{bits}"
 
 
-def by_bitsandbytes(config: Any) -> bool:
-    return quantised_as(config) in ("int8", "nf4", "fp4")
-
-
 def check_loadable(config: Any, name: str) -> None:
     """Refuses a quantised checkpoint that the installed packages cannot read."""
     try:
@@ -122,13 +117,6 @@ def check_loadable(config: Any, name: str) -> None:
         ) from None
 
 
-def int8_layers(skeleton: Any) -> list[Any]:
-    """Those that int8 replaces, in a model that is not quantised yet."""
-    kept = _kept(skeleton)
-    layers = skeleton.named_modules()
-    return [each for name, each in layers if _is_linear(each) and should_convert_module(name, kept)]
-
-
 def check_int8(skeleton: Any, name: str) -> None:
     """Refuses a model whose large layers int8 would leave as they are."""
     if layer := _beyond_bitsandbytes(skeleton):
@@ -138,28 +126,18 @@ def check_int8(skeleton: Any, name: str) -> None:
         )
 
 
-def check_truly_quantised(skeleton: Any, name: str) -> None:
-    """Refuses a model that Transformers' loader has quantised in name only."""
-    if left_by_the_loader(skeleton):
-        raise InputError(
-            f"{name} is marked as quantised, but bitsandbytes leaves this architecture's large "
-            "layers as they are. Give the name or the folder of the model that it was made from."
-        )
-
-
 def left_by_the_loader(skeleton: Any) -> bool:
     """Whether Transformers' loader, unaided, leaves large layers unquantised."""
     return bool(_passed_over(skeleton) or _beyond_bitsandbytes(skeleton))
 
 
 @contextmanager
-def quantising(skeleton: Any) -> Iterator[BitsAndBytesConfig]:
-    """Within this, `from_pretrained` with these settings quantises all of `int8_layers`."""
+def quantising(skeleton: Any, name: str) -> Iterator[BitsAndBytesConfig]:
+    """Within this, `from_pretrained` with these settings quantises all of `_int8_weights`."""
+    check_int8(skeleton, name)
     with ExitStack() as stack:
         for kind in _passed_over(skeleton):
-            stack.enter_context(
-                patch.object(sys.modules[kind.__module__], kind.__name__, nn.Linear)
-            )
+            stack.enter_context(patch.object(getmodule(kind), kind.__name__, nn.Linear))
         yield BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=_kept(skeleton))
 
 
@@ -178,6 +156,13 @@ def fit_for_search(network: Any) -> None:
             layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+
+
+def _int8_weights(skeleton: Any) -> set[int]:
+    """The `id` of each weight that int8 replaces, in a model that is not quantised yet."""
+    linear = ((name, each) for name, each in skeleton.named_modules() if _is_linear(each))
+    kept = _kept(skeleton)
+    return {id(each.weight) for name, each in linear if should_convert_module(name, kept)}
 
 
 def _passed_over(skeleton: Any) -> set[type]:

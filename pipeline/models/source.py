@@ -20,10 +20,9 @@ from pipeline.models.in_memory import InMemory
 from pipeline.models.layout import EncoderDecoderLayout, Layout
 from pipeline.models.modes import standard_modes
 from pipeline.models.precision import (
-    by_bitsandbytes,
     check_int8,
     check_loadable,
-    check_truly_quantised,
+    left_by_the_loader,
     quantised_as,
     skeleton,
 )
@@ -34,6 +33,7 @@ from pipeline.settings.study import Job, ModelSpec
 log = logging.getLogger(__name__)
 
 _ENCODER_DECODERS = ("t5", "mt5", "umt5")
+_BY_BITSANDBYTES = ("int8", "nf4", "fp4")
 _END, _TOKENIZER = "eos_token_id", "tokenizer_config.json"
 
 
@@ -53,16 +53,14 @@ class Source:
     @property
     def location(self) -> str:
         """What the user named: a name on the hub or an absolute folder. Empty in memory."""
-        return self._named.location
+        return getattr(self.adapter or self.weights, "location", "")
 
     @property
     def commit(self) -> str | None:
-        return self._named.commit
+        return getattr(self.adapter or self.weights, "commit", None)
 
-    @property
-    def _named(self) -> Checkpoint:
-        whole = self.weights if isinstance(self.weights, Checkpoint) else Checkpoint("")
-        return self.adapter or whole
+    def skeleton(self, config: Any) -> Any:
+        return skeleton(config, self.name, self.trust_remote_code)
 
     def options(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return {"revision": checkpoint.commit, "trust_remote_code": self.trust_remote_code}
@@ -120,7 +118,6 @@ def describe(spec: ModelSpec, job: Job | None = None) -> ModelInfo:
     model = ModelInfo(source, config, layout)
     for asked in job.precision:
         check_precision(model, asked)
-    _warn_of_bans(layout.vocabulary, job.ban, spec.name)
     _warn_of_framing(layout, spec.name)
     return model
 
@@ -134,7 +131,7 @@ def check_precision(model: ModelInfo, precision: str) -> None:
             f"in {precision}. Leave out precision, or give a model that is in {precision}."
         )
     if precision == "int8" and not source.precision:
-        check_int8(skeleton(model.config, source.name, source.trust_remote_code), source.name)
+        check_int8(source.skeleton(model.config), source.name)
 
 
 def read_config(source: Source) -> Any:
@@ -164,7 +161,12 @@ def _layout(source: Source, rows: int) -> Layout:
     if framing.chat and (config.is_encoder_decoder or not tokenizer.chat_template):
         raise InputError(f"{name} has no chat template. Leave out chat, or use an instruct model.")
     try:
-        layout = _layout_for(config, vocabulary, framing)
+        if config.is_encoder_decoder:
+            start = getattr(config, "decoder_start_token_id", None)
+            start = config.pad_token_id if start is None else start
+            layout: Layout = EncoderDecoderLayout(vocabulary, framing, start)
+        else:
+            layout = Layout(vocabulary, framing)
     except PairError as error:
         raise InputError(f"{name}: {error}") from None
     if (last := max(layout.opening + layout.closing, default=0)) >= rows:
@@ -177,15 +179,6 @@ def _layout(source: Source, rows: int) -> Layout:
 
 
 _last_layout = lru_cache(maxsize=1)(_layout)
-
-
-def _layout_for(config: Any, vocabulary: Vocabulary, framing: Framing) -> Layout:
-    if not config.is_encoder_decoder:
-        return Layout(vocabulary, framing)
-    start = getattr(config, "decoder_start_token_id", None)
-    return EncoderDecoderLayout(
-        vocabulary, framing, config.pad_token_id if start is None else start
-    )
 
 
 def _tokenizer(source: Source, config: Any) -> Any:
@@ -235,11 +228,17 @@ def _check_kind(config: Any, name: str) -> None:
 
 
 def _only_precision(source: Source, config: Any) -> str | None:
-    if by_bitsandbytes(config):
-        check_truly_quantised(skeleton(config, source.name, source.trust_remote_code), source.name)
+    """That of a model in memory, or of a checkpoint that is quantised already."""
+    precision = quantised_as(config)
+    if precision in _BY_BITSANDBYTES and left_by_the_loader(source.skeleton(config)):
+        raise InputError(
+            f"{source.name} is marked as quantised, but bitsandbytes leaves this architecture's "
+            "large layers as they are. Give the name or the folder of the model that it was made "
+            "from."
+        )
     if isinstance(source.weights, InMemory):
         return source.weights.precision
-    if precision := quantised_as(config):
+    if precision:
         check_loadable(config, source.name)
     return precision
 
@@ -248,22 +247,20 @@ def _resized_rows(source: Source, config: Any) -> int | None:
     """The height of the embeddings that an adapter saved, or else what its tokenizer needs."""
     if source.adapter is None:
         return None
-    rows = embedding_rows(source.adapter, skeleton(config, source.name, source.trust_remote_code))
+    rows = embedding_rows(source.adapter, source.skeleton(config))
     usual = config.get_text_config().vocab_size
     if rows is None and source.adapter.file(_TOKENIZER):
         rows = max(len(_tokenizer(source, config)), usual)
     return None if rows == usual else rows
 
 
-def _warn_of_bans(vocabulary: Vocabulary, words: tuple[str, ...], name: str) -> None:
-    for word in words:
+def _warn_of_framing(layout: Layout, name: str) -> None:
+    vocabulary = layout.vocabulary
+    for word in layout.framing.ban:
         if not len(vocabulary.spelling([word])):
             ids = vocabulary.encode(word)
             pieces = [vocabulary.partial.get(token) or vocabulary.decode([token]) for token in ids]
             log.warning("ban: %r is no token of %s, whose pieces are %s.", word, name, pieces)
-
-
-def _warn_of_framing(layout: Layout, name: str) -> None:
     for setting in ("template", "system", "prefill"):
         text = getattr(layout.framing, setting) or ""
         if "\\n" in text and "\n" not in text:

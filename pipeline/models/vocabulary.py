@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import count, takewhile
 from typing import Any
 
@@ -37,7 +37,7 @@ class Vocabulary:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
         self._plain_encoder = self._backend if _adds_nothing_to_its_backend(tokenizer) else None
-        self._pieces: dict[int, str] = {}
+        self._piece = cache(lambda token: self.decode_after(self._anchor, [token]))
 
     def encode(self, text: str) -> list[int]:
         if self._plain_encoder is None:
@@ -62,10 +62,7 @@ class Vocabulary:
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each token's own text, with any space that it begins with."""
-        tokens = list(map(int, ids))
-        for token in set(tokens).difference(self._pieces):
-            self._pieces[token] = self.decode_after(self._anchor, [token])
-        return [self._pieces[token] for token in tokens]
+        return [self._piece(int(token)) for token in ids]
 
     def encode_after(self, context: Sequence[int], text: str) -> list[int] | None:
         """Tokens that add exactly `text` to the context, if there are any.
@@ -89,8 +86,6 @@ class Vocabulary:
 
     def misread(self, texts: list[str]) -> dict[str, str]:
         """What the model reads in place of each text that has characters the tokenizer lacks."""
-        if not texts:
-            return {}
         ids = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         readings = zip(texts, self.decode_each(ids), strict=True)
         return {text: read for text, read in readings if _letters(text) != _letters(read)}

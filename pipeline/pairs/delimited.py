@@ -54,9 +54,7 @@ def write_delimited(
         marked(row)[-1] or all(str(cell).strip('\ufeff"') in names for cell in row)
         for row in rows()
     )
-    writer = csv.writer(
-        file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
-    )
+    writer = csv.writer(file, "unix", delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow([*map(inert, names), _APOSTROPHES][:width])
     warn = cache(log.warning)
     for row in rows():

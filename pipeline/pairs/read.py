@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _WORD_START = re.compile(r"[0-9A-Za-z\u00c0-\u052f]")  # scripts that put spaces between words
 _WORD_END = re.compile(r"[\w.,:;!?)]")
+_ROWS_AT_ONCE = 10_000
 
 SCHEMA = pa.schema(
     {
@@ -80,12 +81,10 @@ class NamedColumns:
         return table.select(list(dict.fromkeys([*PAIR_COLUMNS, *named])))
 
     def pairs_in(self, table: pa.Table) -> Iterator[Pair]:
-        return pairs_in(table, *self._located(table))
+        return pairs_in(table, *self.located(table))
 
-    def describe(self, table: pa.Table) -> str:
-        return describe_pairs(table, *self._located(table))
-
-    def _located(self, table: pa.Table) -> tuple[dict[str, str], str | None]:
+    def located(self, table: pa.Table) -> tuple[dict[str, str], str | None]:
+        """The table's column for each of `cells`, and for `answers`."""
         found = self.found_in(table.column_names)
         return {name: found[name] for name in self.cells}, found.get(self.answers or "")
 
@@ -107,7 +106,7 @@ class Pairs:
         return list(self.named.pairs_in(self.named.select(self.table).take(rows)))
 
     def digest(self) -> str:
-        return self.named.describe(self.table)
+        return describe_pairs(self.table, *self.named.located(self.table))
 
 
 class ParsedColumns:
@@ -228,11 +227,7 @@ def _check_rivals(sheet: Sheet, column: str, rivals: list[list[str]], targets: l
 
 
 def read_pairs(
-    source: Any,
-    *,
-    add_space: bool = False,
-    framing: Framing | None = None,
-    goal: Goal = SAY,
+    source: Any, *, add_space: bool = False, framing: Framing | None = None, goal: Goal = SAY
 ) -> Pairs:
     """From a path or address, a pandas or polars frame, an Arrow table or a list of dicts."""
     framing = framing or Framing()
@@ -251,10 +246,8 @@ def read_pairs(
     return columns.pairs()
 
 
-_ROWS_AT_ONCE = 10_000
-
-
 def check_ids(pairs: Pairs, vocabulary: Vocabulary, model: str) -> None:
+    """Refuses pairs whose token ids are not this model's."""
     known = frozenset(vocabulary.known.tolist())
     for side in ("state", "target"):
         if pairs.table[f"{side}_ids"].null_count == len(pairs):

@@ -13,6 +13,7 @@ from itertools import islice
 
 from pipeline.core.errors import PairError
 from pipeline.core.records import Pair
+from pipeline.goals.problem import Problem
 from pipeline.models.layout import Layout
 from pipeline.models.source import ModelInfo
 from pipeline.models.vocabulary import Vocabulary, fold
@@ -33,9 +34,8 @@ def warn_of_questions(pairs: Iterable[Pair], model: ModelInfo, study: Study) -> 
         checks.append(_nested_rivals(pairs, vocabulary, name))
     if not model.config.is_encoder_decoder:
         sample = list(_varied(pairs, vocabulary))
-        checks += [
-            check(sample, layout, name) for check in (_last_space, _two_starts, _end_before_target)
-        ]
+        for each in (_last_space, _two_starts, _end_before_target):
+            checks.append(each(sample, layout, name))
     for check in checks:
         if message := next(check, None):
             log.warning("%s", message)
@@ -90,10 +90,8 @@ def _varied(pairs: Iterable[Pair], vocabulary: Vocabulary) -> Iterator[Pair]:
     seen: Counter[object] = Counter()
     for pair in pairs:
         ids = pair.state_ids
-        state = (
-            tuple(t in marks and t for t in (*ids[:2], ids[-1])) if ids else edges(pair.state or "")
-        )
-        kind = state, (pair.target or "")[:1] == " ", *(edges(text) for _, text in pair.cells)
+        state = [t in marks and t for t in (*ids[:2], ids[-1])] if ids else edges(pair.state or "")
+        kind = tuple(state), (pair.target or "")[:1] == " ", *(edges(t) for _, t in pair.cells)
         seen[kind] += 1
         if seen[kind] <= _POSED_ALIKE:
             yield pair
@@ -116,8 +114,8 @@ def _last_space(pairs: list[Pair], layout: Layout, name: str) -> Iterator[str]:
 
 def _two_starts(pairs: list[Pair], layout: Layout, name: str) -> Iterator[str]:
     tokenizer = layout.vocabulary.tokenizer
-    for pair, before, after in _posed(pairs, layout):
-        if (before + after)[:2] == (tokenizer.bos_token_id,) * 2:
+    for pair, problem in _posed(pairs, layout):
+        if (problem.before + problem.after)[:2] == (tokenizer.bos_token_id,) * 2:
             yield (
                 f"{name} reads its start token {tokenizer.bos_token} twice, as in pair "
                 f"{pair.pair_id!r}. Remove it from your text, or give --no-bos."
@@ -125,28 +123,21 @@ def _two_starts(pairs: list[Pair], layout: Layout, name: str) -> Iterator[str]:
 
 
 def _end_before_target(pairs: list[Pair], layout: Layout, name: str) -> Iterator[str]:
-    for pair, _, after in _posed(pairs, layout):
-        if after and after[-1] in _end_tokens(layout.vocabulary):
-            cause = (
-                "Use a tokenizer that adds none"
-                if layout.closing[-1:] == after[-1:]
-                else "Remove it from your text"
-            )
+    for pair, problem in _posed(pairs, layout):
+        if _end_tokens(layout.vocabulary).intersection(last := problem.after[-1:]):
+            is_added = layout.closing[-1:] == last
+            fix = "Use a tokenizer that adds none" if is_added else "Remove it from your text"
             yield (
-                f"The end token {layout.vocabulary.decode(after[-1:])} stands just before the "
+                f"The end token {layout.vocabulary.decode(last)} stands just before the "
                 f"target, as in pair {pair.pair_id!r}, so {name} begins a new text and does not "
-                f"continue this one. {cause}, unless you mean it."
+                f"continue this one. {fix}, unless you mean it."
             )
 
 
-def _posed(
-    pairs: list[Pair], layout: Layout
-) -> Iterator[tuple[Pair, tuple[int, ...], tuple[int, ...]]]:
-    """Each pair, with the tokens before and after its prompt."""
+def _posed(pairs: list[Pair], layout: Layout) -> Iterator[tuple[Pair, Problem]]:
     for pair in pairs:
         with suppress(PairError):  # The run gives such a pair an error row.
-            problem = layout.pose(replace(pair, answers=()))
-            yield pair, problem.before, problem.after
+            yield pair, layout.pose(replace(pair, answers=()))
 
 
 def _end_tokens(vocabulary: Vocabulary) -> set[int]:
