@@ -27,8 +27,11 @@ def download(tensor: Tensor) -> Pending[NDArray[Any]]:
     """Queues the copy now, so that waiting for it does not wait for work that is queued later."""
     if tensor.is_cpu:
         return tensor.numpy
-    on_host = tensor.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(tensor.device).record_event()
+    on_host, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    if tensor.device.index == torch.cuda.current_device():
+        arrived.record()
+    else:  # A caller's model may be on any GPU.
+        arrived.record(torch.cuda.current_stream(tensor.device))
 
     def wait() -> NDArray[Any]:
         arrived.synchronize()
