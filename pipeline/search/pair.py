@@ -200,11 +200,11 @@ class PairSearch:
             self._earlier,
             self._search.depth,
         )
-        is_open = any(r["status"] == "not_found" and r["k"] and not r["error"] for r in rows)
-        exhausted = self.driver.exhausted or bool(
-            earlier and earlier.final and not self._due.lengths
-        )
-        final = self.driver.pruned and (exhausted or not is_open)
+        left = {r["k"] for r in rows if r["status"] == "not_found" and r["k"] and not r["error"]}
+        if self.driver.exhausted:
+            left.difference_update(self._due.lengths)
+        was_final = bool(earlier and earlier.final) and left.isdisjoint(self._due.lengths)
+        final = self.driver.pruned and (was_final or not left)
         failed = any(row["error"] and row["error"] != self._too_long.get(row["k"]) for row in rows)
         mark = bookmark_after(depth, earlier, final=final, failed=failed, unfinished=unfinished)
         missed = range(1, int(min(findings.shortest, max(depth.lengths, default=0) + 1)))

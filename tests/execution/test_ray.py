@@ -41,7 +41,7 @@ def listening_and_actors(driver):
 
 
 def test_two_actors_on_a_private_ray_give_the_outcomes_of_no_ray(
-    settings_of, tmp_path, monkeypatch
+    settings_of, tmp_path, monkeypatch, reach
 ):
     """With a method from the working folder, and a model that no worker can load."""
     broken = shutil.copytree(settings_of()["models"][0], tmp_path / "broken")
@@ -67,6 +67,13 @@ def test_two_actors_on_a_private_ray_give_the_outcomes_of_no_ray(
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert_same_outcomes(tmp_path / "out", tmp_path / "no ray")
+    assert output.startswith("Starting Ray") and "Waiting for a worker" not in output
+
+    command = "verify", tmp_path / "no ray", "--workers", 1, "--format", "csv"
+    with clusters.guarded_environment() as env, driving(*command, env=env) as run:
+        on_a_worker = run.ending(0).splitlines()
+    here = reach(*command[:2], "--format", "csv")
+    assert sorted(on_a_worker) == sorted(["Starting Ray", *(here.out + here.err).splitlines()])
 
 
 def test_a_pair_that_kills_or_hangs_its_worker_harms_no_other(settings_of, tmp_path):

@@ -139,6 +139,13 @@ def test_a_new_length_gets_its_share_and_the_old_one_nothing(run, tmp_path):
         assert after[*key[:-1], 1]["passes"] >= 25
 
 
+def test_a_sweep_that_ends_at_a_new_length_goes_on_at_the_old_one(run, tmp_path):
+    settings = {"methods": "exhaustive", "pairs": PAIRS[2:3]}
+    for lengths, budget in ([2], 100), ([1], 100), ([2], 2000):
+        run(lengths=lengths, budget=budget, **settings)
+    assert {row["status"] for row in keyed(tmp_path / "out").values()} == {"unreachable"}
+
+
 def test_an_added_length_was_reached_when_so_short_a_prompt_first_held(run, tmp_path):
     pairs = [{"state": "so ", "target": letter} for letter in tiny.LETTERS]
     run(pairs=pairs, lengths=[9], budget=150, methods="random", shard_size=1)
