@@ -46,9 +46,9 @@ def test_a_trace_improves_and_ends_at_the_stored_margin(model, runtime, method):
 def test_the_loss_is_the_methods_own_objective(model, runtime, method, margin_weight):
     """With one candidate, so that the trace and the stored miss are of the same prompt."""
     pairs = [Pair(target, "ab", target) for target in tiny.LETTERS[:16]]
-    tables = tiny.tables(model, pairs, method, runtime, trace=True, lengths=[3], budget=4)
-    losses = {row["pair_id"]: row["loss"] for row in tables["traces"].to_pylist() if row["k"] == 3}
-    rows = [row for row in tables["outcomes"].to_pylist() if row["prompt_length"] == 3]
+    tables = tiny.tables(model, pairs, method, runtime, trace=True, lengths=[1], budget=4)
+    losses = {row["pair_id"]: row["loss"] for row in tables["traces"].to_pylist() if row["k"] == 1}
+    rows = [row for row in tables["outcomes"].to_pylist() if row["prompt_length"] == 1]
     assert rows
     for row in rows:
         expected = row["loss"] - margin_weight * row["margin"]
