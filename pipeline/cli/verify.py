@@ -59,8 +59,10 @@ def verify(
             _refuse_other("goal", GoalSettings(**vars(claims.goal)), goal, path.name)
     else:
         groups = claims_in_file(path, framing, goal.goal)
-    from pipeline.workflows.audit.replay import REPLAYS  # These import torch.
-    from pipeline.workflows.audit.run import Auditor
+    from pipeline.workflows.audit.replay import (
+        REPLAYS,  # These import torch.
+        Auditor,
+    )
 
     replays = Auditor(model, precision, trust_remote_code).replay(groups, workers)
     tallies: dict[str, _Tally] = defaultdict(_Tally)

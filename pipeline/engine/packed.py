@@ -27,6 +27,10 @@ from pipeline.models.vocabulary import shared_prefix
 
 KEPT_OPENING_TOKENS = 4096  # whose keys and values are kept, unless the last opening has more
 
+SHORTEST_OPENING = 48  # tokens
+# An opening's sequences go in batches of their own, which must spare this share of a batch.
+_LEAST_SAVING, _MOST_OPENINGS = 1 / 16, 8
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -112,11 +116,6 @@ class _OnlyAt(torch.nn.Module):
         part: Tensor = self.layer(hidden.index_select(1, self.wanted()))
         whole = part.new_zeros(1, hidden.shape[1], part.shape[2])
         return whole.index_copy_(1, self.wanted(), part)
-
-
-SHORTEST_OPENING = 48  # tokens
-# An opening's sequences go in batches of their own, which must spare this share of a batch.
-_LEAST_SAVING, _MOST_OPENINGS = 1 / 16, 8
 
 
 def openings(problems: Sequence[Problem], passes: Sequence[int], batch_tokens: int) -> list[Ids]:

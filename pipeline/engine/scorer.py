@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.core.records import Ids, Tokens
-from pipeline.engine import objectives
 from pipeline.engine.batcher import TOKENS_PER_READ, Batcher
-from pipeline.engine.continuations import Continuations, as_scores
 from pipeline.engine.embeddings import Embeddings
 from pipeline.engine.merging import in_batches, in_groups, stack
+from pipeline.engine.objectives import Continuations, as_scores, measure, opens_input
 from pipeline.engine.packed import PackedForward, openings
 from pipeline.engine.padded import Forward
 from pipeline.engine.requests import (
@@ -109,7 +108,7 @@ class Scorer:
     ) -> Tensor:
         batch = sequences.batch(rows)
         labels = sequences.labels(rows, batch)
-        return objectives.measure(forward(batch, vectors), labels, sequences, self._opening_loss)
+        return measure(forward(batch, vectors), labels, sequences, self._opening_loss)
 
     @torch.enable_grad()
     def _backward(
@@ -123,14 +122,14 @@ class Scorer:
         owners = asked.owners[sequences.order[np.unique(sequences.rows, return_index=True)[1]]]
         slots = np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1])
 
-        def measure(rows: slice) -> Tensor:
+        def measured(rows: slice) -> Tensor:
             own = upload(np.concatenate([slots[owner] for owner in owners[rows]]), device)
             return self._measure(self._forward, sequences, rows, vectors.index_select(0, own))
 
         step = 1 if self._batch_tokens == 1 else len(owners)
         network = getattr(self._forward, "network", self._model.network)  # It may run a copy.
         with _scaled_norms(network, norm_scale):
-            measures = [measure(slice(row, row + step)) for row in range(0, len(owners), step)]
+            measures = [measured(slice(row, row + step)) for row in range(0, len(owners), step)]
         judged = asked.judge(torch.cat(measures), sequences.places)
         # The sum over a target's positions: the gradient of their mean would underflow in fp16.
         positions = np.array([len(request.problem.target) for request in requests], np.float32)
@@ -173,7 +172,7 @@ class Scorer:
         soft = not all(map(is_tokens, prompts))
         vectors = stack(prompts, self._device, self.embeddings.of) if soft else None
         odds, reads = self._forward(batch, vectors).float().softmax(1), batch.read.sum(1)
-        if (opens := objectives.opens_input(shape)).any():
+        if (opens := opens_input(shape)).any():
             order = np.insert(np.arange(len(odds)), (reads.cumsum() - reads)[opens], len(odds))
             opening = upload(np.exp(-self._opening_loss)[None], self._device)
             odds = torch.cat([odds, opening])[upload(order, self._device)]

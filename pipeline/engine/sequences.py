@@ -21,6 +21,20 @@ from pipeline.core.records import Ids, Tokens
 from pipeline.engine.batcher import TOKENS_PER_READ
 from pipeline.engine.requests import Score
 
+_TEMPLATE = np.dtype(
+    [
+        ("length", np.int64),
+        ("prompt_start", np.int64),
+        ("k", np.int64),
+        ("target_length", np.int64),
+        ("decoded", np.int64),  # how many of its last tokens go to a separate decoder
+        ("fluency", np.float32),  # With any, the positions that predict the prompt are read too.
+        ("min_margin", np.float32),
+        ("margin_loss", bool),  # in place of the cross-entropy
+        ("imitates", bool),  # whether the divergence from a reference stands in for either
+    ]
+)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -39,21 +53,6 @@ class Batch:
         columns = np.arange(len(tokens))[None]
         last = columns == len(tokens) - 1
         return cls(np.array([tokens]), columns >= 0, columns < 0, last, np.zeros(1, np.int64))
-
-
-_TEMPLATE = np.dtype(
-    [
-        ("length", np.int64),
-        ("prompt_start", np.int64),
-        ("k", np.int64),
-        ("target_length", np.int64),
-        ("decoded", np.int64),  # how many of its last tokens go to a separate decoder
-        ("fluency", np.float32),  # With any, the positions that predict the prompt are read too.
-        ("min_margin", np.float32),
-        ("margin_loss", bool),  # in place of the cross-entropy
-        ("imitates", bool),  # whether the divergence from a reference stands in for either
-    ]
-)
 
 
 @dataclass(frozen=True)

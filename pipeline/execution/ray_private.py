@@ -18,6 +18,9 @@ CHECKED_RELEASE = "2.61"
 # Ray read these from the environment when it was imported, so it is too late to set them there.
 _SWITCHES = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 
+_PREFIX, _LOCK, _MARK = "reach-", "driver.lock", "private-ray"
+_LONGEST_PARENT = 24  # characters, or the paths of Ray's sockets would pass the system's limit
+
 
 def started_address() -> str | None:
     """The address that `ray start` last left on this machine. It outlives a killed cluster."""
@@ -55,10 +58,6 @@ def _unsupported(reason: str) -> RunError:
         f"Ray {ray.__version__} {reason}. Install 'ray[default]=={CHECKED_RELEASE}.*', name a "
         "running cluster in RAY_ADDRESS, or run without Ray with --workers 0."
     )
-
-
-_PREFIX, _LOCK, _MARK = "reach-", "driver.lock", "private-ray"
-_LONGEST_PARENT = 24  # characters, or the paths of Ray's sockets would pass the system's limit
 
 
 @contextmanager

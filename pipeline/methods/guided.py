@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Momentum: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
+NormScale: TypeAlias = Annotated[float, Field(gt=0, le=1)]
+
 
 class Guided(BuiltIn):
     """A method that lowers an objective, whose terms the study may choose."""
@@ -31,10 +34,6 @@ class Guided(BuiltIn):
     def check(self, model: ModelInfo) -> None:
         if self.fluency and "fluency" in self.model_fields_set and model.config.is_encoder_decoder:
             log.warning("%s gives a prompt no likelihood: fluency is left out.", model.source.name)
-
-
-Momentum: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
-NormScale: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 
 class ScalesNorms(Guided):

@@ -15,6 +15,7 @@ from pipeline.search.account import Account
 from pipeline.search.built_in_task import SOFT_REACHED
 from pipeline.search.driver import Driver, own_generator
 from pipeline.search.evaluator import Evaluator
+from pipeline.search.findings import Trace
 from pipeline.search.method import Search
 from pipeline.search.prompts import PromptKey, key_of
 from pipeline.search.rows import (
@@ -26,7 +27,6 @@ from pipeline.search.rows import (
     verdict_columns,
 )
 from pipeline.search.state import SearchState
-from pipeline.search.trace import Trace
 from pipeline.store.due import Bookmark, Due, bookmark_after, work_due
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay, Write

@@ -12,9 +12,8 @@ from pipeline.core.records import Prompt, Tokens
 from pipeline.engine.requests import Parallel, Score, Scores, Steps
 from pipeline.search.account import Account, BudgetSpent
 from pipeline.search.evaluator import Evaluator
-from pipeline.search.findings import Finding, Findings
+from pipeline.search.findings import Finding, Findings, Trace
 from pipeline.search.prompts import SWEEP_CHUNK, AllowedTokens, PromptKey, key_of, numbered_prompts
-from pipeline.search.trace import Trace
 from pipeline.verifier.verdict import Replay, Verdict
 
 

@@ -17,6 +17,10 @@ from pipeline.store.folder import Folder
 _LOCK = ".lock"
 _LONGEST_LOOK = 0.2  # seconds for which `is_locked` may itself hold the lock
 
+ACTIVITY, LOGS = "run.json", "logs"
+HEARTBEAT = 10.0  # seconds
+_MISSED_HEARTBEATS = 6
+
 
 @contextmanager
 def exclusive(root: StoragePath) -> Iterator[None]:
@@ -58,11 +62,6 @@ def is_locked(root: StoragePath) -> bool | None:
         return True
     except (OSError, NotImplementedError):
         return None
-
-
-ACTIVITY, LOGS = "run.json", "logs"
-HEARTBEAT = 10.0  # seconds
-_MISSED_HEARTBEATS = 6
 
 
 class Activity(BaseModel):

@@ -26,6 +26,8 @@ from pipeline.store.schema import COMPANIONS, OUTCOMES
 
 log = logging.getLogger(__name__)
 
+_Found = tuple[StoredShard, dict[str, str]]  # with the inputs that other shards must not hold
+
 
 class Results(Folder):
     def __init__(self, root: StoragePath) -> None:
@@ -140,9 +142,6 @@ def load_outcomes(results: str | os.PathLike[str]) -> pa.Table:
     opened = Results.open(results)
     outcomes = opened.tables().get("outcomes")
     return OUTCOMES.empty_table() if outcomes is None else opened.root.retrying(outcomes.to_table)
-
-
-_Found = tuple[StoredShard, dict[str, str]]  # with the inputs that other shards must not hold
 
 
 class Scan:

@@ -3,7 +3,7 @@ from itertools import groupby, pairwise
 import pytest
 
 from pipeline.core.records import Pair
-from pipeline.search.trace import MOST_POINTS, Trace
+from pipeline.search.findings import MOST_POINTS, Trace
 from tests import tiny
 
 PAIRS = [("the cat", "e"), ("ab", "qjqjqj")]
@@ -45,7 +45,7 @@ def test_a_trace_improves_and_ends_at_the_stored_margin(model, runtime, method):
 @pytest.mark.parametrize(("method", "margin_weight"), [("gcg", 0), ("auto", 1)])
 def test_the_loss_is_the_methods_own_objective(model, runtime, method, margin_weight):
     """With one candidate, so that the trace and the stored miss are of the same prompt."""
-    pairs = [Pair(target, "ab", target) for target in tiny.LETTERS[:16]]
+    pairs = [Pair(letter, f"{letter}b", "q") for letter in tiny.LETTERS[:16]]
     tables = tiny.tables(model, pairs, method, runtime, trace=True, lengths=[1], budget=4)
     losses = {row["pair_id"]: row["loss"] for row in tables["traces"].to_pylist() if row["k"] == 1}
     rows = [row for row in tables["outcomes"].to_pylist() if row["prompt_length"] == 1]

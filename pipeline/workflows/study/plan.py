@@ -17,8 +17,8 @@ from pipeline.search.universal import split_by_state, universal_shard
 from pipeline.settings.study import Study
 from pipeline.store.due import Depth
 from pipeline.store.folder import PAIRS
-from pipeline.store.recovery import begun_arms
 from pipeline.store.results import Results
+from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.claims import framing_of, job_of, spec_of
 from pipeline.workflows.plan import Experiment, Plan
 from pipeline.workflows.precision import usual_precision
