@@ -111,5 +111,5 @@ def test_a_swap_changes_one_copy_of_a_cue_or_both():
     untried = np.zeros((4, 7, 32), bool)
     untried[3, 0] = True
     options = Options(np.array([1, 2, 3, 1]), None, np.ones(4), np.full((4, 7, 32), 9), untried)
-    prompts = proposer.changes(options, 32).prompts
+    prompts, _ = proposer.candidates(options, 32)
     assert np.unique(prompts, axis=0).tolist() == [[1, 2, 3, 9], [9, 2, 3, 9]]
