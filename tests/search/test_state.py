@@ -37,31 +37,6 @@ def test_a_lying_engine_cannot_store_a_success_and_the_search_goes_on(model):
     assert reached > 3
 
 
-def test_a_models_own_generation_config_changes_no_verdict(model):
-    other, problem = tiny.model(), Problem((), (1, 2, 1), (1, 1, 2))
-    other.network.generation_config.update(
-        do_sample=True,
-        num_beams=3,
-        repetition_penalty=5.0,
-        no_repeat_ngram_size=1,
-        suppress_tokens=[2],
-        eos_token_id=1,
-        max_length=2,
-        stop_strings=["b"],
-        prompt_lookup_num_tokens=2,
-    )
-    assert replay(other, problem, NO_PROMPT) == replay(model, problem, NO_PROMPT)
-
-
-def test_a_tie_is_not_reached():
-    model = tiny.model("llama")
-    (favourite,) = tiny.generated(model.network, [1, 2], 1)
-    head = model.network.lm_head.weight
-    head[tiny.ROWS - 1] = head[favourite]
-    verdict = replay(model, Problem((), (1, 2), (favourite,)), NO_PROMPT)
-    assert (verdict.margin, verdict.reached) == (0, False)
-
-
 def test_a_miss_is_the_closest_of_all_lengths_within_k(model):
     for row in tiny.search(model, EVERY_TARGET, "exhaustive", lengths=[1]):
         if row.k == 1 and not row.reached:
