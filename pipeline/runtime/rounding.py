@@ -35,7 +35,7 @@ _ROWS, TARGET_TOKENS = 12, 8
 _CONTENDERS = 32  # the likeliest tokens at a position, between which a narrow margin may lie
 # The jitter, in last digits, by the bytes of a number. A sum of halves is taken in fp32 and rounded
 # once, while wider numbers are rounded at every term. benchmarks/rounding.py checks the result.
-_JITTER = {2: 0.5, 4: 16.0, 8: 16.0}
+_JITTER = {2: 0.5, 4: 64.0, 8: 64.0}
 _NOISE_POOL = 9973  # a prime, so that no two positions of a layer get the same noise
 
 

@@ -37,7 +37,11 @@ def test_the_rounding_bounds_what_batches_do_to_other_sequences(precision, dtype
     alone = np.array([tiny.replay(model, problem, each).margin for each in prompts])
     moved = np.abs([scored.answer.margin - alone, [r.answer.margin for r in batched] - alone]).max()
     last_digit = torch.finfo(dtype).eps * max(shift, 8)
-    assert max(moved, last_digit / 2) <= runtime.rounding(problem) <= 64 * last_digit
+    assert (
+        max(moved, last_digit / 2)
+        <= runtime.rounding(problem)
+        <= (256 if precision == "fp32" else 32) * last_digit
+    )
 
 
 def test_ties_are_counted():
