@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 
 _FAULT = 4  # A difference of more than so many times the jitter's is a fault, and not rounding.
 _UNSEEN = 2  # A search's sequences may move so many times as far as the few that are compared here.
-_MANY_TIES = 0.1  # of the sample's positions. docs/benchmarks.md has some models' shares.
+# Of the sample's positions. It parts gpt2 in fp16 from gpt2 in bf16: see benchmarks/rounding.py.
+_MANY_TIES = 0.15
 _LEAST_WIDTH_TO_SCREEN = 512  # In a narrower model, products are too little of the time.
 _MOST_SCREENING_BLUR = 0.1  # of the spread of the likeliest tokens' logits
 
