@@ -36,7 +36,6 @@ _CONTENDERS = 32  # the likeliest tokens at a position, between which a narrow m
 # The jitter, in last digits, by the bytes of a number. A sum of halves is taken in fp32 and rounded
 # once, while wider numbers are rounded at every term. benchmarks/rounding.py checks the result.
 _JITTER = {2: 0.5, 4: 64.0, 8: 64.0}
-_NOISE_POOL = 9973  # a prime, so that no two positions of a layer get the same noise
 
 
 class Sample:
@@ -100,16 +99,16 @@ def jittered(model: Model) -> Iterator[None]:
     # activation too seldom for a short sample to show it, so they are jittered as halves.
     least = _JITTER[2] * torch.finfo(torch.float16).eps * (model.precision == "int8")
     rng = np.random.default_rng(0)
-    pool = upload(rng.uniform(-1, 1, _NOISE_POOL).astype(np.float32), model.device)
 
     def jitter(_layer: Any, _inputs: Any, output: Any) -> Any:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return output
         size = max(_JITTER[max(output.itemsize, 2)] * torch.finfo(output.dtype).eps, least)
-        noise = pool.roll(int(rng.integers(len(pool)))).repeat(output.numel() // len(pool) + 1)
-        return (output + output * (size * noise[: output.numel()]).view(output.shape)).to(
-            output.dtype
-        )
+        # Overlapping windows on a short row of noise, so that little is drawn and uploaded.
+        strides = [7**axis for axis in reversed(range(output.ndim))]
+        length = 1 + int(np.dot(output.shape, strides))
+        noise = upload(rng.uniform(-size, size, length).astype(np.float32), output.device)
+        return output.addcmul(output, noise.as_strided(output.shape, strides)).to(output.dtype)
 
     with ExitStack() as hooks:
         for layer in model.network.modules():

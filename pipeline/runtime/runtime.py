@@ -53,7 +53,7 @@ class Runtime:
         self._may_look_ahead = not checked.batches or is_hooked(model.network)
         tokens = batch_tokens or USUAL_BATCH_TOKENS[model.device.type]
         in_a_batch = tokens if checked.batches else 1
-        self.scorer = Scorer(model, checked.forward, in_a_batch, lambda: checked.screening[0])
+        self.scorer = Scorer(model, checked.forward, in_a_batch, lambda: checked.screening)
         self.embeddings = self.scorer.embeddings
         self._replaying, self._replaying_alone = Batcher(model, in_a_batch), Batcher(model, 1)
         computing = partial(compute, device=model.device, batcher=Batcher(model, tokens))
@@ -65,12 +65,11 @@ class Runtime:
             lanes=2 if self.overlap else 1,
         )
 
-    def rounding(self, problem: Problem, *, screening: bool = False) -> float:
+    def rounding(self, problem: Problem) -> float:
         """How far a batch's margin for this problem may be from that of `generate`."""
         if self._may_look_ahead and max(map(len, problem.answers)) > 1:
             return math.inf  # A batch shows the model the whole answer, and this one may look.
-        each = self.checked.screening[1] if screening else self.checked.rounding
-        return each * problem.goal.margin_terms(problem.answers)
+        return self.checked.rounding * problem.goal.margin_terms(problem.answers)
 
     def passes_to_save_after(self, tokens: int) -> float:
         """For sequences of so many tokens."""

@@ -62,18 +62,17 @@ class SelfCheck:
         return self.ties >= _MANY_TIES and self._model.precision not in ("fp32", "fp64")
 
     @cached_property
-    def screening(self) -> tuple[Forward, float]:
-        """A quicker forward for choosing among candidates, if there is one, and its rounding."""
-        model, exact = self._model, (self.forward, self.rounding)
+    def screening(self) -> Forward:
+        """A quicker forward for choosing among candidates, if there is one."""
+        model = self._model
         width = model.network.get_input_embeddings().weight.shape[1]
         on_cpu_in_fp32 = model.device.type == "cpu" and model.precision == "fp32"
         gains = on_cpu_in_fp32 and width >= _LEAST_WIDTH_TO_SCREEN and multiplies_bf16()
         if not gains or not isinstance(self.forward, PackedForward):
-            return exact
+            return self.forward
         rough = PackedForward(model.network, bf16=True)
-        moved = self._movement(rough)
-        is_close = moved <= _MOST_SCREENING_BLUR * self._sample.spread
-        return (rough, _UNSEEN * moved) if is_close else exact
+        is_close = self._movement(rough) <= _MOST_SCREENING_BLUR * self._sample.spread
+        return rough if is_close else self.forward
 
     @cached_property
     def vectors_fault(self) -> str | None:

@@ -81,7 +81,7 @@ class BuiltInTask(Task):
         if self._afford(len(prompts)) < len(prompts):
             raise BudgetSpent
         request = Score(problem or self.problem, self._checked(prompts), self._objective)
-        return (yield from self._state.score(request, math.inf))
+        return (yield from self._state.score(request))
 
     def propose(self, prompt: Prompt | Tensor, margin: float = math.inf) -> Steps[None]:
         """Has a prompt replayed if its margin says that it works, and else kept if it is close."""

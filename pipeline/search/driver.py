@@ -162,9 +162,9 @@ class Driver:
             prompt, tried = task.best_prompt(), TriedPrompts()
             cuts = np.stack([np.delete(prompt, place) for place in range(len(prompt))])
             for batch in cuts[[0, -1]], cuts:  # The ends are the likeliest to be spare.
-                untried = [c for c in batch[tried.new_rows(batch)] if not state.is_clear_miss(c)]
+                untried = [c for c in batch[tried.new_rows(batch)] if not state.is_failed_cut(c)]
                 if untried and not task.reached(len(prompt) - 1):
-                    yield from task.score_exactly(np.stack(untried))
+                    yield from task.score(np.stack(untried))
             if not task.reached(len(prompt) - 1):
                 if not state.can_replay:
                     raise BudgetSpent

@@ -32,7 +32,7 @@ class SearchState:
         self._cursor = 0  # index of the sweep's next prompt
         self._suggested: dict[int, Tokens] = {}  # by length
         self._refused: set[PromptKey] = set()  # that work, and that the evaluator does not admit
-        self._clear_misses: set[PromptKey] = set()  # one token shorter than a success
+        self._failed_cuts: set[PromptKey] = set()  # one token shorter than a success
 
     @property
     def can_replay(self) -> bool:
@@ -41,21 +41,21 @@ class SearchState:
     def ask(self, request: Any, k: int) -> Steps[Any]:
         return self.evaluator.ask(self.account, request, k)
 
-    def score(self, request: Score, rounding: float) -> Steps[Scores]:
-        """Claims nothing. `rounding` is that of the forward which the request asks for."""
+    def score(self, request: Score) -> Steps[Scores]:
+        """Claims nothing."""
         prompts, k = request.prompts, request.prompts.shape[1]
         scores: Scores = yield from self.ask(request, k)
         if request.problem is self.evaluator.problem:
             self.note_progress(k, float(scores.loss.min()), float(scores.margin.max()))
             if len(prompts) <= self.findings.shortest == k + 1:  # Pruning need not try them again.
-                self._clear_misses.update(map(key_of, prompts[scores.margin < -rounding]))
+                self._failed_cuts.update(map(key_of, prompts[scores.margin <= 0]))
         return scores
 
     def has_replayed(self, prompt: Prompt) -> bool:
         return key_of(prompt) in self._refused or self.findings.get(prompt) is not None
 
-    def is_clear_miss(self, prompt: Tokens) -> bool:
-        return key_of(prompt) in self._clear_misses
+    def is_failed_cut(self, prompt: Tokens) -> bool:
+        return key_of(prompt) in self._failed_cuts
 
     def note_progress(self, k: int, loss: float, surplus: float) -> None:
         if self.trace:

@@ -129,9 +129,7 @@ class Task:
         state, problem, prompts = self._state, self._state.evaluator.problem, self._checked(prompts)
         affordable, k = prompts[: self._afford(len(prompts))], prompts.shape[1]
         request = Score(problem, affordable, self._objective, screening)
-        scores = yield from state.score(
-            request, self._runtime.rounding(problem, screening=screening)
-        )
+        scores = yield from state.score(request)
         bar = -state.evaluator.rounding if proving else 0.0
         hopeful = max(np.count_nonzero(scores.margin > bar), 1)
         for row in np.argsort(-scores.margin, kind="stable")[:hopeful]:

@@ -138,8 +138,8 @@ def _batch_logits(
         kept, columns = np.unique(columns, return_inverse=True)
         inputs["logits_to_keep"] = upload(kept, model.device)
     with attention_for_any_shape():
-        # With neither a mask nor a cache, Transformers would stall to look for packed sequences.
-        logits: Tensor = model.network(**inputs, use_cache=True).logits
+        # With neither a mask nor a cache, Transformers would stall a GPU to look for packed rows.
+        logits: Tensor = model.network(**inputs, use_cache=model.device.type != "cpu").logits
     return logits.flatten(0, 1).index_select(
         0, upload(rows * logits.shape[1] + columns, model.device)
     )

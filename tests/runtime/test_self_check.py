@@ -88,4 +88,4 @@ def test_in_one_round_each_candidate_gets_the_forward_that_it_asked_for(monkeypa
     rough, exact = (reply.answer.margin for reply in tiny.answers(runtime, asked))
     for request, margins in zip(asked, (rough, exact), strict=True):
         np.testing.assert_array_equal(tiny.answers(runtime, [request])[0].answer.margin, margins)
-    assert 0 < np.abs(rough - exact).max() <= runtime.rounding(problem, screening=True)
+    assert 0 < np.abs(rough - exact).max() < 0.3
