@@ -28,6 +28,7 @@ _METAVARS = {
     "wait": "SECONDS",
     "hang_after": "SECONDS",
     "ban": "WORD",
+    "vocabulary": "FILE",
     "among": "COLUMN",
     "any_of": "COLUMN",
     "template": "TEXT",

@@ -86,6 +86,8 @@ def explain(error: ValidationError, kind: type[BaseModel]) -> SettingError:
         return SettingError(place, "the list is empty. Give at least one.")
     if first["type"] == "model_type":
         return SettingError(place, f"{first['input']!r} is not a name. Give a name as text.")
+    if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+        return SettingError(place, str(cause))
     message = first["msg"].removeprefix("Value error, ").replace("Input should", "It should")
     given = f"{first['input']!r} is not allowed. " if place else ""
     return SettingError(place, f"{given}{message}.")

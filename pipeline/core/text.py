@@ -53,6 +53,11 @@ def as_written(value: Any) -> Any:
     return value.text if isinstance(value, Written) else value
 
 
+def fold(text: str) -> str:
+    """As words are compared: white space at the ends and case aside."""
+    return text.strip().casefold()
+
+
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that a terminal does not obey them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

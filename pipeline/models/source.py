@@ -118,6 +118,7 @@ def describe(spec: ModelSpec, job: Job | None = None) -> ModelInfo:
     model = ModelInfo(source, config, layout)
     for asked in job.precision:
         check_precision(model, asked)
+    _check_words(layout, spec.name)
     _warn_of_framing(layout, spec.name)
     return model
 
@@ -252,6 +253,19 @@ def _resized_rows(source: Source, config: Any) -> int | None:
     if rows is None and source.adapter.file(_TOKENIZER):
         rows = max(len(_tokenizer(source, config)), usual)
     return None if rows == usual else rows
+
+
+def _check_words(layout: Layout, name: str) -> None:
+    vocabulary, words = layout.vocabulary, layout.framing.vocabulary or ()
+    if words and not len(vocabulary.allowed):
+        raise InputError(
+            f"vocabulary: no word, such as {words[0][:40]!r}, is a token of {name} that the other "
+            "settings allow. Give short, common words, one a line and with nothing else on it."
+        )
+    if unspelt := [word for word in words if not len(vocabulary.spelling([word]))]:
+        message = "vocabulary: %d of %d words are no single token of %s and go unused, such as %s."
+        examples = ", ".join(repr(word[:40]) for word in unspelt[:3])
+        log.warning(message, len(unspelt), len(words), name, examples)
 
 
 def _warn_of_framing(layout: Layout, name: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.records import Tokens
+from pipeline.core.text import fold
 from pipeline.settings.framing import Framing
 
 _PLAIN = re.compile(r"[ -~\t\n]*")  # ASCII, less the control characters that nobody types
@@ -106,7 +107,9 @@ class Vocabulary:
         if self._framing.ascii:
             banned += [token for token, text in self.texts.items() if not _PLAIN.fullmatch(text)]
             banned += self.partial
-        return self.known[~np.isin(self.known, banned)]
+        words = self._framing.vocabulary
+        ids = self.spelling(words) if words else self.known
+        return ids[~np.isin(ids, banned)]
 
     @cached_property
     def sentinels(self) -> list[int]:
@@ -173,10 +176,6 @@ class Vocabulary:
     @cached_property
     def has_every_byte(self) -> bool:
         return self.decode(self.encode(_RARE)).strip() == _RARE
-
-
-def fold(text: str) -> str:
-    return text.strip().casefold()
 
 
 def _adds_nothing_to_its_backend(tokenizer: Any) -> bool:

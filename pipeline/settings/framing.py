@@ -1,15 +1,19 @@
 """The settings that say what a model is shown."""
 
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
+from pipeline.core.encoding import decode
+from pipeline.core.errors import InputError
+from pipeline.core.files import StoragePath, read_input
 from pipeline.core.settings import Settings, Text, listed, setting
-from pipeline.core.text import as_written
+from pipeline.core.text import as_written, fold
 
 PROMPT, STATE = "prompt", "state"
 
@@ -63,6 +67,22 @@ def _as_set(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(words)))
 
 
+def _as_words(given: Any) -> tuple[str, ...] | None:
+    """From a file or a list. The setting holds the words, so nothing later needs the file."""
+    if given is None:
+        return None
+    name = "The list"
+    if isinstance(given, str | os.PathLike) and given:
+        name = (file := StoragePath.of(given)).name
+        given = decode(read_input(file), name)[0].splitlines()
+    words = list(map(as_written, given if isinstance(given, list | tuple | Set) else [None]))
+    if not all(isinstance(word, str) for word in words):
+        raise InputError("Give a file with one word a line, or a list of words, each in quotes.")
+    if not (folded := set(map(fold, words)) - {""}):
+        raise InputError(f"{name} holds no word. Give the words that prompts may hold.")
+    return tuple(sorted(folded))
+
+
 def _as_options(given: Any) -> tuple[tuple[str, Any], ...]:
     """From a mapping, its items, or flags of the form KEY=VALUE."""
     options: dict[str, Any] = {}
@@ -114,6 +134,9 @@ class Framing(Settings):
     ascii: bool = setting(False, "Allow only printable ASCII tokens in prompts.")
     ban: Annotated[tuple[Text, ...], BeforeValidator(listed), AfterValidator(_as_set)] = setting(
         (), "Keep tokens that spell this out of prompts. Repeatable."
+    )
+    vocabulary: Annotated[Any, AfterValidator(_as_words)] = setting(
+        None, "Allow only tokens that spell this file's words, one a line."
     )
 
     @property

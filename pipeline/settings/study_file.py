@@ -177,9 +177,10 @@ def _beside(name: str, settings: dict[str, Any]) -> dict[str, Any]:
         return model
 
     settings = dict(settings)
-    pairs, models = settings.get("pairs"), settings.get("models")
-    if isinstance(pairs, str) and not is_uri(pairs) and (folder / pairs).exists():
-        settings["pairs"] = str(folder / pairs)
-    if models is not None:
+    for key in ("pairs", "vocabulary"):
+        file = settings.get(key)
+        if isinstance(file, str) and not is_uri(file) and (folder / file).exists():
+            settings[key] = str(folder / file)
+    if (models := settings.get("models")) is not None:
         settings["models"] = list(map(located, listed(models)))
     return settings

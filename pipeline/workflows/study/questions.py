@@ -13,10 +13,11 @@ from itertools import islice
 
 from pipeline.core.errors import PairError
 from pipeline.core.records import Pair
+from pipeline.core.text import fold
 from pipeline.goals.problem import Problem
 from pipeline.models.layout import Layout
 from pipeline.models.source import ModelInfo
-from pipeline.models.vocabulary import Vocabulary, fold
+from pipeline.models.vocabulary import Vocabulary
 from pipeline.settings.framing import PROMPT, STATE, fill, slots_of
 from pipeline.settings.study import Study
 
