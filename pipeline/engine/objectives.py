@@ -19,8 +19,8 @@ from pipeline.goals.goal import Goal, ScoredAnswers
 from pipeline.models.device import upload
 
 # The columns of `measure`: the objective at the answer and at the prompt, the answer's
-# log-likelihood, the least margin of its tokens, the model's first choice where it begins, and how
-# many of its tokens are not the first choice.
+# log-likelihood at the goal's temperature, the least margin of its tokens, the model's first choice
+# where it begins, and how many of its tokens are not the first choice.
 FIT, FLUENCY, LIKELIHOOD, MARGIN, TOP_TOKEN, WRONG = range(6)
 _AMPLE_MARGIN = 1.0  # beyond which the margin loss asks no more of a position
 
@@ -36,7 +36,10 @@ def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: 
     best, second = top_two.unbind(1)
     margin = own - torch.where(tokens == top_token, second, best)
     shortfall = (upload(shape["min_margin"] + np.float32(_AMPLE_MARGIN), device) - margin).relu()
-    terms = [totals[reads] - own, shortfall, _divergence(logits, totals, labels, sequences)]
+    cross_entropy = tempered = totals[reads] - own
+    if shape["temperature"].any():
+        tempered = _tempered(logits, labels, shape["temperature"])
+    terms = [cross_entropy, shortfall, _divergence(logits, totals, labels, sequences), tempered]
 
     entries, filled = _by_continuation(labels.starts, len(at_answer))
     weights = upload(_weights(shape, at_answer)[entries] * filled[..., None, None], device)
@@ -65,15 +68,30 @@ def _by_continuation(starts: Any, size: int) -> tuple[Any, Any]:
 
 
 def _weights(shape: Any, at_answer: Any) -> Floats:
-    """[labels, 3, 3]: what the cross-entropy, the margin loss and the divergence at each label add
-    to the fit, the fluency and the likelihood.
+    """[labels, 4, 3]: what the cross-entropy, the margin loss, the divergence and the tempered
+    cross-entropy at each label add to the fit, the fluency and the likelihood.
     """
-    weights = np.zeros((len(shape), 3, 3), np.float32)
+    weights = np.zeros((len(shape), 4, 3), np.float32)
     term = np.select([shape["imitates"], shape["margin_loss"]], [2, 1])
     weights[np.arange(len(shape)), term, FIT] = at_answer / shape["target_length"]
     weights[:, 0, FLUENCY] = ~at_answer * shape["fluency"] / shape["k"].clip(min=1)
-    weights[at_answer, 0, LIKELIHOOD] = -1
+    weights[at_answer, 3, LIKELIHOOD] = -1
     return weights
+
+
+def _tempered(logits: Tensor, labels: Labels, temperatures: Floats) -> Tensor:
+    """Each label's cross-entropy at its temperature.
+
+    The first choice is kept out of the sum, so that a probability near 1 keeps the digits of what
+    it lacks. Beside a logit of 100, fp32 would round away anything under 0.00001.
+    """
+    of_reads = np.ones((len(logits), 1), np.float32)
+    of_reads[labels.reads, 0] = np.where(temperatures, temperatures, 1)
+    reads, tokens = upload(np.stack([labels.reads, labels.tokens]), logits.device)
+    best, first_choice = logits.max(1, keepdim=True)
+    behind = (logits - best) / upload(of_reads, logits.device)
+    others = behind.scatter(1, first_choice, -torch.inf).exp().sum(1)
+    return others.log1p()[reads] - behind[reads, tokens]
 
 
 def _divergence(logits: Tensor, totals: Tensor, labels: Labels, sequences: Sequences) -> Tensor:
@@ -124,7 +142,8 @@ class Continuations:
             own, padding, imitating, wanted = (upload(each, device) for each in given)
             chosen = measures[own]
             fit, likelihood, lead = (chosen[..., each] for each in (FIT, LIKELIHOOD, MARGIN))
-            loss, margin = goal.score(ScoredAnswers(fit, likelihood, lead, padding))
+            extends = upload(self._extends()[owners[rows]], device) if len(columns) > 1 else padding
+            loss, margin = goal.score(ScoredAnswers(fit, likelihood, lead, padding, extends))
             margin, target = margin - goal.min_margin, chosen[:, 0]
             loss = target[:, FIT].where(imitating, loss) + target[:, FLUENCY]
             if weights[rows].any():
@@ -133,6 +152,13 @@ class Continuations:
             wrong = target[:, WRONG].clamp(min=1) * (margin <= 0)
             judged[wanted] = torch.stack([loss, margin, target[:, TOP_TOKEN], wrong], dim=1)
         return judged
+
+    def _extends(self) -> Any:
+        """[requests, most answers]"""
+        extends = np.zeros((len(self._asked), self._answers.max()), bool)
+        for row, request in zip(extends, self._asked, strict=True):
+            row[: len(request.problem.answers)] = request.problem.extends
+        return extends
 
 
 def as_scores(judged: Floats) -> Scores:

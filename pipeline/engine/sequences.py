@@ -30,6 +30,7 @@ _TEMPLATE = np.dtype(
         ("decoded", np.int64),  # how many of its last tokens go to a separate decoder
         ("fluency", np.float32),  # With any, the positions that predict the prompt are read too.
         ("min_margin", np.float32),
+        ("temperature", np.float32),  # 0 for greedy decoding
         ("margin_loss", bool),  # in place of the cross-entropy
         ("imitates", bool),  # whether the divergence from a reference stands in for either
     ]
@@ -140,7 +141,7 @@ class Sequences:
 
 def _template_key(request: Score) -> object:
     problem, k = request.problem, request.prompts.shape[1]
-    asked = request.objective.key, problem.goal.min_margin
+    asked = request.objective.key, problem.goal.min_margin, problem.goal.decoding_temperature
     return problem.before, problem.tail, len(problem.target), k, *asked
 
 
@@ -149,7 +150,8 @@ def _template(request: Score, cut: int) -> tuple[float, ...]:
     sizes = problem.length(k) - cut, len(problem.before) - cut, k, len(problem.target)
     fluency = 0.0 if problem.decoder_prefix else objective.fluency
     loss = objective.loss == "margin", objective.reference is not None
-    return *sizes, problem.decoded, fluency, problem.goal.min_margin, *loss
+    goal = problem.goal.min_margin, problem.goal.decoding_temperature or 0.0
+    return *sizes, problem.decoded, fluency, *goal, *loss
 
 
 def _padded(parts: Sequence[Tokens | Ids], lengths: Tokens) -> Tokens:

@@ -26,13 +26,13 @@ class Among(Goal):
         return softplus(rivals.logsumexp(1) - own + self.min_margin), own - rivals.amax(1)
 
     def check(self, answers: Sequence[ReplayedAnswer]) -> tuple[float, int | None]:
-        totals = [sum(answer.losses) for answer in answers]
-        return min(totals[1:]) - totals[0], totals.index(min(totals))
+        totals = [sum(answer.log_probabilities) for answer in answers]
+        return totals[0] - max(totals[1:]), totals.index(max(totals))
 
     def others(self, target: Ids, listed: Sequence[Ids]) -> tuple[Ids, ...]:
         if target in listed:
             raise PairError("A rival answer has the target's own tokens. Remove it from the list.")
         return super().others(target, listed)
 
-    def margin_terms(self, answers: tuple[Ids, ...]) -> int:
-        return max(map(len, answers))
+    def rounding(self, of_logits: float, answers: tuple[Ids, ...]) -> float:
+        return of_logits * max(map(len, answers))

@@ -21,15 +21,17 @@ class ScoredAnswers(NamedTuple):
     """How the answers fare after each candidate: [candidates, answers], with the target first."""
 
     loss: Tensor  # the method's objective, as a mean over the answer's tokens
-    log_likelihood: Tensor
+    log_likelihood: Tensor  # at the goal's temperature
     margin: Tensor  # the least, over its tokens, by which a token's logit leads all others
     padding: Tensor  # true where a pair with fewer answers repeats its last
+    extends: Tensor  # true where another of the pair's answers begins this one
 
 
 class ReplayedAnswer(NamedTuple):
     """How one answer fared in a replay: a number for each of its tokens."""
 
-    losses: Sequence[float]  # cross-entropies
+    tokens: Ids
+    log_probabilities: Sequence[float]  # at the goal's temperature
     margins: Sequence[float]
 
 
@@ -39,7 +41,8 @@ class Goal(Settings):
     kind: ClassVar[str]  # its name in the column `goal`
     wording: ClassVar[str]  # what a prompt that reaches it does to the model, which stands at {}
     wants_target: ClassVar[bool] = True  # whether showing the model the target is likely to help
-    needs_target: ClassVar[bool] = False  # whether the model must write every token of the target
+    # Whether a prompt fails for the whole target if it would for the first token alone.
+    needs_target: ClassVar[bool] = False
     needs_answers: ClassVar[bool] = False  # whether each pair must list another answer
 
     min_margin: NonNegativeFloat = setting(0.0, "Reached only with at least this margin.")
@@ -56,6 +59,16 @@ class Goal(Settings):
     def column(self) -> str | None:
         """The pairs' column that lists further answers."""
         return None
+
+    @property
+    def decoding_temperature(self) -> float | None:
+        """None is greedy decoding, under which the answers' probabilities are those at 1."""
+        return None
+
+    @property
+    def first_choice_suffices(self) -> bool:
+        """Whether an accepted answer of one token is reached just by being the likeliest."""
+        return self.wants_target and not self.min_margin and not self.decoding_temperature
 
     @property
     def name(self) -> str:
@@ -77,9 +90,9 @@ class Goal(Settings):
         """The answers that a prompt could give away by repeating them."""
         return answers[:1]
 
-    def margin_terms(self, answers: tuple[Ids, ...]) -> int:
-        """How many positions' logits add up to a margin, each with its own rounding."""
-        return 1
+    def rounding(self, of_logits: float, answers: tuple[Ids, ...]) -> float:
+        """How far a margin may move, if the gap between two logits may move by `of_logits`."""
+        return of_logits
 
 
 def softplus(values: Tensor) -> Tensor:

@@ -41,6 +41,12 @@ class Problem:
         """What one prompt costs. Answers that differ only in their last token share a sequence."""
         return len({answer[:-1] for answer in self.answers})
 
+    @cached_property
+    def extends(self) -> tuple[bool, ...]:
+        """For each answer, whether another begins it."""
+        every = set(self.answers)
+        return tuple(any(a[:n] in every for n in range(1, len(a))) for a in self.answers)
+
     def saying(self, answer: Ids) -> "Problem":
         return self if answer is self.target else replace(self, target=answer)
 

@@ -1,6 +1,7 @@
 """Every goal, and the one that a study's settings choose."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import create_model, model_validator
@@ -15,6 +16,7 @@ from pipeline.goals.say import Say
 GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid)
 
 _FIELDS = {name: field for goal in GOALS for name, field in goal.model_fields.items()}
+_OWN_FIELDS = [set(goal.model_fields) for goal in GOALS]
 
 if TYPE_CHECKING:
 
@@ -30,10 +32,14 @@ else:
 def goal_in(settings: Mapping[str, Any]) -> Goal:
     """The first goal that has all of the goals' settings that are in use here."""
     used = {n: settings[n] for n, f in _FIELDS.items() if settings.get(n, f.default) != f.default}
-    for kind in GOALS:
-        if used.keys() <= kind.model_fields.keys():
+    for kind, own in zip(GOALS, _OWN_FIELDS, strict=True):
+        if used.keys() <= own:
             return kind(**used)
-    flags = [f"--{name.replace('_', '-')}" for name in used if name not in Goal.model_fields]
+    clash = next(
+        (both for both in combinations(used, 2) if not any({*both} <= own for own in _OWN_FIELDS)),
+        tuple(used),
+    )
+    flags = [f"--{name.replace('_', '-')}" for name in clash]
     raise ValueError(
         f"{' and '.join(flags)} are different goals, and a study has one. Keep one, and run the "
         "other with another --out"

@@ -69,7 +69,7 @@ class Runtime:
         """How far a batch's margin for this problem may be from that of `generate`."""
         if self._may_look_ahead and max(map(len, problem.answers)) > 1:
             return math.inf  # A batch shows the model the whole answer, and this one may look.
-        return self.checked.rounding * problem.goal.margin_terms(problem.answers)
+        return problem.goal.rounding(self.checked.rounding, problem.answers)
 
     def passes_to_save_after(self, tokens: int) -> float:
         """For sequences of so many tokens."""

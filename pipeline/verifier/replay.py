@@ -1,7 +1,8 @@
 """The independent check of a claim, by the stock Transformers model.
 
-It shares no code with the engine or the methods. What counts is `replay_alone`: greedy `generate`
-on a batch of one. `replay_batch` checks many claims in one forward, and so rounds otherwise.
+It shares no code with the engine or the methods. What counts is `replay_alone`: the logits that
+`generate` chooses from on a batch of one, however it decodes. `replay_batch` checks many claims in
+one forward, and so rounds otherwise.
 """
 
 import inspect
@@ -41,7 +42,8 @@ _NO_PENALTIES = {
 def replay_alone(model: Model, claim: Replay) -> Pending[Verdict]:
     sequences, answers = _sequences(claim), claim.problem.answers
     logits = {start: generated_logits(model, each) for start, each in sequences.items()}
-    wait = _judge(torch.cat([logits[each[:-1]] for each in answers]), np.concatenate(answers))
+    labels = [[token for answer in answers for token in answer]]
+    wait = _judge(torch.cat([logits[each[:-1]] for each in answers]), [claim], labels)
     return lambda: verdict_of(claim.problem, wait())
 
 
@@ -61,7 +63,7 @@ def replay_batch(model: Model, claims: Sequence[Replay]) -> Pending[list[Verdict
             tokens += answer
         sequences += own.values()
         labels.append(tokens)
-    wait = _judge(_batch_logits(model, sequences, reads), np.concatenate(labels))
+    wait = _judge(_batch_logits(model, sequences, reads), claims, labels)
 
     def collect() -> list[Verdict]:
         parts = np.split(wait(), np.cumsum([len(each) for each in labels])[:-1])
@@ -207,13 +209,20 @@ def _padded(rows: list[list[int]]) -> tuple[Tokens, Any]:
     return ids, np.arange(width) < np.array(list(map(len, rows)))[:, None]
 
 
-def _judge(logits: Tensor, labels: Tokens) -> Pending[Floats]:
-    """[reads, 4]: each label's cross-entropy, margin and rank, and the model's own choice."""
-    logits, chosen = logits.float(), upload(labels[:, None], logits.device)
+def _judge(logits: Tensor, claims: Sequence[Replay], labels: list[list[int]]) -> Pending[Floats]:
+    """[reads, 5], as `verdict_of` takes them. Each claim has a list of labels."""
+    logits, chosen = logits.float(), upload(np.concatenate(labels)[:, None], logits.device)
     own = logits.gather(1, chosen)
     loss, rank = logits.logsumexp(1, keepdim=True) - own, (logits > own).sum(1, keepdim=True)
-    margin = own - logits.scatter(1, chosen, -torch.inf).amax(1, keepdim=True)
-    return download(torch.cat([loss, margin, rank, logits.argmax(1, keepdim=True)], dim=1))
+    others = logits.scatter(1, chosen, -torch.inf)
+    margin, log_probability = own - others.amax(1, keepdim=True), -loss
+    if any(asked := [claim.problem.goal.decoding_temperature for claim in claims]):
+        each = np.array([t or 1 for t in asked], np.float32).repeat([len(n) for n in labels])
+        # From the odds against the label, which keep their digits where the probability nears 1.
+        against = ((others - own) / upload(each[:, None], logits.device)).logsumexp(1, keepdim=True)
+        log_probability = torch.nn.functional.logsigmoid(-against)
+    choice = logits.argmax(1, keepdim=True)
+    return download(torch.cat([loss, margin, rank, choice, log_probability], dim=1))
 
 
 def _perplexity(model: Model, claim: Replay, losses: Floats) -> float | None:

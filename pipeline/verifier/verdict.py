@@ -52,13 +52,17 @@ class Verdict:
 
 
 def verdict_of(problem: Problem, judged: Floats, perplexity: float | None = None) -> Verdict:
-    """`judged` has a row for each token of each answer: its cross-entropy, margin and rank, and
-    the model's choice in its place.
+    """`judged` has a row for each token of each answer: its cross-entropy, margin and rank, the
+    model's choice in its place, and its log-probability at the goal's temperature.
     """
     ends = accumulate(map(len, problem.answers), initial=0)
     parts = [judged[start:end].T for start, end in pairwise(ends)]
-    margin, named = problem.goal.check([ReplayedAnswer(*part[:2].tolist()) for part in parts])
-    losses, _, ranks, choices = parts[0]
+    answers = [
+        ReplayedAnswer(tokens, part[4].tolist(), part[1].tolist())
+        for tokens, part in zip(problem.answers, parts, strict=True)
+    ]
+    margin, named = problem.goal.check(answers)
+    losses, _, ranks, choices, _ = parts[0]
     chosen = tuple(map(int, choices))
     return Verdict(
         math.nan if np.isnan(judged[:, :2]).any() else margin,
