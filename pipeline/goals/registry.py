@@ -11,9 +11,10 @@ from pipeline.goals.among import Among
 from pipeline.goals.any_of import AnyOf
 from pipeline.goals.avoid import Avoid
 from pipeline.goals.goal import Goal
+from pipeline.goals.sampling import SAMPLED
 from pipeline.goals.say import Say
 
-GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid)
+GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid, *SAMPLED)
 
 _FIELDS = {name: field for goal in GOALS for name, field in goal.model_fields.items()}
 _OWN_FIELDS = [set(goal.model_fields) for goal in GOALS]
