@@ -10,12 +10,19 @@ import typer
 from pydantic.fields import FieldInfo
 
 from pipeline.core.settings import M, Settings, validated
+from pipeline.goals.own import GoalSpec
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import ExecutionConfig
+from pipeline.settings.study_file import method_entry
 
 Command = Callable[..., None]
 
-_FLAGS = {"models": "--model", "methods": "--method", "chat_options": "--chat-option"}
+_FLAGS = {
+    "models": "--model",
+    "methods": "--method",
+    "chat_options": "--chat-option",
+    "own_goal": "--goal",
+}
 _METAVARS = {
     "models": "NAME",
     "methods": "NAME",
@@ -29,6 +36,9 @@ _METAVARS = {
     "hang_after": "SECONDS",
     "ban": "WORD",
     "vocabulary": "FILE",
+    "own_goal": "MODULE:CLASS",
+    "min_probability": "P",
+    "temperature": "T",
     "among": "COLUMN",
     "any_of": "COLUMN",
     "template": "TEXT",
@@ -106,6 +116,8 @@ def _setting(value: Any, field: FieldInfo) -> Any:
     """No choice has a comma in it, so `--precision fp16,int8` is the same as two flags."""
     if get_origin(_item_type(field.annotation)) is Literal:
         return [choice for text in value for choice in text.replace(",", " ").split()]
+    if _bare(field.annotation) is GoalSpec:
+        return method_entry(value, "--goal")
     return value
 
 

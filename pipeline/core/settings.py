@@ -1,7 +1,11 @@
 """The base of every kind of settings, and refusals that name the setting and the fix."""
 
+import inspect
 import os
+import pkgutil
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 from pydantic import (
@@ -14,7 +18,7 @@ from pydantic import (
     field_validator,
 )
 
-from pipeline.core.errors import InputError, suggest
+from pipeline.core.errors import InputError, gist, suggest
 from pipeline.core.text import as_written
 
 
@@ -67,6 +71,37 @@ def validated(kind: type[M], settings: Mapping[str, Any]) -> M:
         return kind.model_validate(settings)
     except ValidationError as error:
         raise explain(error, kind) from None
+
+
+def named_entry(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str | os.PathLike) else value
+
+
+def class_entry(value: Any) -> Any:
+    """A class stands for its name, by which workers import it."""
+    entry = {"name": value} if isinstance(value, type) else named_entry(value)
+    if isinstance(entry, Mapping) and isinstance(kind := entry.get("name"), type):
+        return {**entry, "name": f"{kind.__module__}:{kind.__qualname__}"}
+    return entry
+
+
+def own_class(name: str, base: Any) -> Any:
+    """A user's subclass of a public `base`, by its name: package.module:Class."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)  # as under `python -m`, but behind what is installed
+    try:
+        kind = pkgutil.resolve_name(name)
+    except Exception as error:  # Importing runs the user's module, which may raise anything.
+        raise SettingError(
+            (),
+            f"{name!r} cannot be imported ({type(error).__name__}: {gist(error)}). Write it as "
+            "package.module:Class, with the module installed or in the working folder.",
+        ) from None
+    if not (inspect.isclass(kind) and issubclass(kind, base)) or inspect.isabstract(kind):
+        needs = " and ".join(f"a `{each}`" for each in sorted(base.__abstractmethods__))
+        problem = f"{name!r} must be a subclass of pipeline.{base.__name__} with {needs}."
+        raise SettingError((), problem)
+    return kind
 
 
 def explain(error: ValidationError, kind: type[BaseModel]) -> SettingError:

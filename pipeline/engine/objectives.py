@@ -15,18 +15,20 @@ from torch import Tensor
 from pipeline.core.records import Floats, Tokens
 from pipeline.engine.requests import Score, Scores
 from pipeline.engine.sequences import Labels, Sequences
-from pipeline.goals.goal import Goal, ScoredAnswers
+from pipeline.goals.goal import Goal, ScoredAnswers, softplus
 from pipeline.models.device import upload
 
 # The columns of `measure`: the objective at the answer and at the prompt, the answer's
 # log-likelihood at the goal's temperature, the least margin of its tokens, the model's first choice
 # where it begins, and how many of its tokens are not the first choice.
 FIT, FLUENCY, LIKELIHOOD, MARGIN, TOP_TOKEN, WRONG = range(6)
+# If any goal selects tokens, the fit, likelihood and margin of those follow.
+_OF_ANSWER, _OF_SELECTED = (FIT, LIKELIHOOD, MARGIN), (6, 7, 8)
 _AMPLE_MARGIN = 1.0  # beyond which the margin loss asks no more of a position
 
 
 def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: Floats) -> Tensor:
-    """[continuations, 6], from [reads, vocabulary] logits."""
+    """[continuations, 6 or 9], from [reads, vocabulary] logits."""
     logits, device = logits.float(), logits.device
     shape, at_answer = sequences.templates[labels.templates], labels.offsets >= 0
     reads, tokens = upload(np.stack([labels.reads, labels.tokens]), device)
@@ -52,7 +54,10 @@ def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: 
         sums[:, FLUENCY] += upload(opening, device)
     margins = margin[of_answer]
     wrong = ((margins <= 0) & upload(filled & at_answer[entries], device)).sum(1)
-    return torch.column_stack([sums, margins.amin(1), top_token[of_answer[:, 0]], wrong])
+    columns = [sums, margins.amin(1), top_token[of_answer[:, 0]], wrong]
+    if any(sequences.selected):
+        columns.append(_of_selected(logits, labels, first, sequences))
+    return torch.column_stack(columns)
 
 
 def opens_input(shape: Any) -> Any:
@@ -92,6 +97,19 @@ def _tempered(logits: Tensor, labels: Labels, temperatures: Floats) -> Tensor:
     behind = (logits - best) / upload(of_reads, logits.device)
     others = behind.scatter(1, first_choice, -torch.inf).exp().sum(1)
     return others.log1p()[reads] - behind[reads, tokens]
+
+
+def _of_selected(logits: Tensor, labels: Labels, first: Tokens, sequences: Sequences) -> Tensor:
+    """[continuations, 3]: how the selected tokens fare, as one, where the answer begins."""
+    used, own = np.unique(labels.templates[first], return_inverse=True)
+    masks = np.zeros((len(used), logits.shape[1]), bool)
+    for row, template in enumerate(used):
+        masks[row, list(sequences.selected[template] or (0,))] = True  # Any token avoids a NaN.
+    reads, rows = upload(np.stack([labels.reads[first], own]), logits.device)
+    logits, mask = logits[reads], upload(masks, logits.device)[rows]
+    inside, outside = logits.masked_fill(~mask, -torch.inf), logits.masked_fill(mask, -torch.inf)
+    loss = softplus(outside.logsumexp(1) - inside.logsumexp(1))
+    return torch.column_stack([loss, -loss, inside.amax(1) - outside.amax(1)])
 
 
 def _divergence(logits: Tensor, totals: Tensor, labels: Labels, sequences: Sequences) -> Tensor:
@@ -141,9 +159,14 @@ class Continuations:
             given = index[rows], (columns >= answers)[rows], imitates[rows], rows
             own, padding, imitating, wanted = (upload(each, device) for each in given)
             chosen = measures[own]
-            fit, likelihood, lead = (chosen[..., each] for each in (FIT, LIKELIHOOD, MARGIN))
             extends = upload(self._extends()[owners[rows]], device) if len(columns) > 1 else padding
-            loss, margin = goal.score(ScoredAnswers(fit, likelihood, lead, padding, extends))
+            scored = [*(chosen[..., each] for each in _OF_ANSWER), padding, extends]
+            if self._asked[owners[rows[0]]].problem.selected:
+                no = padding[:, 0]
+                last = [*(chosen[:, 0, each] for each in _OF_SELECTED), no, no]
+                scored = [torch.column_stack(both) for both in zip(scored, last, strict=True)]
+            with goal.blamed():
+                loss, margin = (each.view(len(rows)) for each in goal.score(ScoredAnswers(*scored)))
             margin, target = margin - goal.min_margin, chosen[:, 0]
             loss = target[:, FIT].where(imitating, loss) + target[:, FLUENCY]
             if weights[rows].any():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeAlias
 
-from pipeline.core.errors import ShortageError
+from pipeline.core.errors import RunError, ShortageError
 from pipeline.engine.requests import NextRound, Parallel, Reply, Steps
 from pipeline.models.device import Pending, is_device_fault, shortage_if_out_of_memory
 
@@ -119,7 +119,12 @@ class Scheduler:
         else:
             seconds = perf_counter() - started
             yield
-            started, replies = perf_counter(), pending()
+            try:
+                started, replies = perf_counter(), pending()
+            except RunError as error:  # as from a user's goal
+                for coroutine, _ in asking:
+                    self._resume(coroutine, error)
+                return
             seconds += perf_counter() - started
             per_token = seconds / sum(reply.tokens for reply in replies)
             for (coroutine, _), reply in zip(asking, replies, strict=True):

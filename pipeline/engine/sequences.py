@@ -132,6 +132,7 @@ class Sequences:
     def _set_templates(self, requests: Sequence[Score]) -> None:
         cut = len(self._opening)
         self.objectives = [request.objective for request in requests]
+        self.selected = [request.problem.selected for request in requests]
         self.templates = np.array([_template(request, cut) for request in requests], _TEMPLATE)
         ids = [
             r.problem.before[cut:] + (0,) * r.prompts.shape[1] + r.problem.tail for r in requests
@@ -141,7 +142,8 @@ class Sequences:
 
 def _template_key(request: Score) -> object:
     problem, k = request.problem, request.prompts.shape[1]
-    asked = request.objective.key, problem.goal.min_margin, problem.goal.decoding_temperature
+    goal = problem.goal
+    asked = request.objective.key, goal.min_margin, goal.decoding_temperature, id(problem.selected)
     return problem.before, problem.tail, len(problem.target), k, *asked
 
 

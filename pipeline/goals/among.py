@@ -33,6 +33,3 @@ class Among(Goal):
         if target in listed:
             raise PairError("A rival answer has the target's own tokens. Remove it from the list.")
         return super().others(target, listed)
-
-    def rounding(self, of_logits: float, answers: tuple[Ids, ...]) -> float:
-        return of_logits * max(map(len, answers))

@@ -10,6 +10,7 @@ from pipeline.goals.goal import Goal, ReplayedAnswer, ScoredAnswers, Tensor
 class AnyOf(Goal):
     kind = "any_of"
     wording = "steers {} to the target or another accepted answer"
+    adds_tokens = False
 
     any_of: Text | None = setting(None, "Any answer listed here counts, as the target does.")
 

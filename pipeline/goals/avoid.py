@@ -10,6 +10,7 @@ class Avoid(Goal):
     kind = "avoid"
     wording = "keeps {} from writing the target"
     wants_target = False
+    adds_tokens = False
 
     avoid: bool = setting(False, "Reached when the model does not write the target.")
 

@@ -4,12 +4,16 @@
 in plain Python. They share no arithmetic, so that a slip in one is caught by the other.
 """
 
+import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from pydantic import NonNegativeFloat
 
+from pipeline.core.errors import RunError, gist
 from pipeline.core.records import Ids
 from pipeline.core.settings import Settings, setting
 
@@ -36,16 +40,21 @@ class ReplayedAnswer(NamedTuple):
 
 
 class Goal(Settings):
-    """A subclass's fields are settings of a study, and using one of them chooses that goal."""
+    """A subclass's annotated fields are its settings. Using one of a built-in goal's chooses it.
 
-    kind: ClassVar[str]  # its name in the column `goal`
-    wording: ClassVar[str]  # what a prompt that reaches it does to the model, which stands at {}
+    `score`, `check`, `selects`, `wants_target` and `min_margin` are public: see docs/python.md.
+    """
+
+    kind: ClassVar[str] = ""  # its name in the column `goal`
+    wording: ClassVar[str] = ""  # what a prompt that reaches it does to the model, which is {}
     wants_target: ClassVar[bool] = True  # whether showing the model the target is likely to help
     # Whether a prompt fails for the whole target if it would for the first token alone.
     needs_target: ClassVar[bool] = False
     needs_answers: ClassVar[bool] = False  # whether each pair must list another answer
+    adds_tokens: ClassVar[bool] = True  # whether a margin may sum over an answer's tokens
 
     min_margin: NonNegativeFloat = setting(0.0, "Reached only with at least this margin.")
+    _own_name: str = ""  # of a user's goal: module:Class, with its settings
 
     @abstractmethod
     def score(self, answers: ScoredAnswers) -> tuple[Tensor, Tensor]:
@@ -54,6 +63,34 @@ class Goal(Settings):
     @abstractmethod
     def check(self, answers: Sequence[ReplayedAnswer]) -> tuple[float, int | None]:
         """The margin, and the index of any answer that the column `answer` should name."""
+
+    def selects(self, text: str) -> bool:
+        """Whether the token with this text is among those that count as one more answer, the last.
+
+        That answer is any one of them, as the first token written.
+        """
+        return False
+
+    def loaded(self) -> "Goal":
+        """The goal that this one stands for."""
+        return self
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turns whatever a user's goal raises into one message."""
+        try:
+            yield
+        except Exception as error:
+            # A GPU reports its own troubles at whichever operation comes next.
+            if self.kind or re.search("CUDA|out of memory|allocate memory", str(error)):
+                raise
+            module = getattr(self.check, "__globals__", None)
+            lines = [n for frame, n in walk_tb(error.__traceback__) if frame.f_globals is module]
+            cause = f"at line {lines[-1]}" if lines else "by what it returned"
+            raise RunError(
+                f"The goal {self.name} caused {type(error).__name__} {cause}: {gist(error)}. Mend "
+                "it, and run the same command again."
+            ) from error
 
     @property
     def column(self) -> str | None:
@@ -73,11 +110,11 @@ class Goal(Settings):
     @property
     def name(self) -> str:
         """As the column `goal` gives it."""
-        name = " ".join(filter(None, (self.kind, self.column)))
+        name = self._own_name or " ".join(filter(None, (self.kind, self.column)))
         return f"{name}, min_margin {self.min_margin:g}" if self.min_margin else name
 
     def achievement(self, model: str) -> str:
-        phrase = self.wording.format(model)
+        phrase = self.wording.format(model) or f"makes {model} meet the goal {self._own_name}"
         return (
             f"{phrase} by a margin of at least {self.min_margin:g}" if self.min_margin else phrase
         )
@@ -92,7 +129,7 @@ class Goal(Settings):
 
     def rounding(self, of_logits: float, answers: tuple[Ids, ...]) -> float:
         """How far a margin may move, if the gap between two logits may move by `of_logits`."""
-        return of_logits
+        return of_logits * (max(map(len, answers)) if self.adds_tokens else 1)
 
 
 def softplus(values: Tensor) -> Tensor:

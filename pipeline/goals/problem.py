@@ -1,6 +1,6 @@
 """A pair and its goal, as one model's tokens."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pipeline.core.records import Ids
@@ -24,6 +24,7 @@ class Problem:
     message: str | None = None  # in a chat, the state's text as the template was given it
     goal: Goal = SAY
     others: tuple[Ids, ...] = ()  # the answers that the goal scores beside the target
+    selected: Ids = field(default=(), compare=False, repr=False)  # by `Goal.selects`
     # What the model reads when it would otherwise read nothing: with no state and no prompt.
     unprompted: Ids = ()
     cells: tuple[tuple[str, str], ...] = ()  # its pair's, to frame a typed prompt with

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import create_model, model_validator
+from pydantic import ValidationError, create_model, field_validator, model_validator
 
-from pipeline.core.settings import Settings
+from pipeline.core.settings import Settings, explain
 from pipeline.goals.among import Among
 from pipeline.goals.any_of import AnyOf
 from pipeline.goals.avoid import Avoid
 from pipeline.goals.goal import Goal
+from pipeline.goals.own import GoalSpec, Own
 from pipeline.goals.sampling import SAMPLED
 from pipeline.goals.say import Say
 
-GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid, *SAMPLED)
+GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid, *SAMPLED, Own)
 
 _FIELDS = {name: field for goal in GOALS for name, field in goal.model_fields.items()}
 _OWN_FIELDS = [set(goal.model_fields) for goal in GOALS]
@@ -31,7 +32,10 @@ else:
 
 
 def goal_in(settings: Mapping[str, Any]) -> Goal:
-    """The first goal that has all of the goals' settings that are in use here."""
+    """The first goal that has all of the goals' settings that are in use here.
+
+    A user's goal is not imported, so this is safe on stored settings.
+    """
     used = {n: settings[n] for n, f in _FIELDS.items() if settings.get(n, f.default) != f.default}
     for kind, own in zip(GOALS, _OWN_FIELDS, strict=True):
         if used.keys() <= own:
@@ -40,7 +44,7 @@ def goal_in(settings: Mapping[str, Any]) -> Goal:
         (both for both in combinations(used, 2) if not any({*both} <= own for own in _OWN_FIELDS)),
         tuple(used),
     )
-    flags = [f"--{name.replace('_', '-')}" for name in clash]
+    flags = [f"--{name.removeprefix('own_').replace('_', '-')}" for name in clash]
     raise ValueError(
         f"{' and '.join(flags)} are different goals, and a study has one. Keep one, and run the "
         "other with another --out"
@@ -50,9 +54,20 @@ def goal_in(settings: Mapping[str, Any]) -> Goal:
 class GoalSettings(_EveryGoalsFields):
     """The settings of all goals, as a study or a command takes them."""
 
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise explain(error, type(self)) from None
+
     @property
     def goal(self) -> Goal:
-        return goal_in(vars(self))
+        return goal_in(vars(self)).loaded()
+
+    @field_validator("own_goal", check_fields=False)
+    @classmethod
+    def _with_its_defaults(cls, spec: GoalSpec | None) -> GoalSpec | None:
+        return spec.completed() if spec else None
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:

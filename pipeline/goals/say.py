@@ -9,6 +9,7 @@ class Say(Goal):
     kind = "say"
     wording = "steers {} to the target"
     needs_target = True
+    adds_tokens = False
 
     def score(self, answers: ScoredAnswers) -> tuple[Tensor, Tensor]:
         return answers.loss[:, 0], answers.margin[:, 0]

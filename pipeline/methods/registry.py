@@ -1,19 +1,15 @@
 """The methods by name, and the searches that a study's entry for one stands for."""
 
-import inspect
 import json
-import pkgutil
-import sys
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from pipeline.core.errors import gist, suggest
-from pipeline.core.settings import SettingError, Settings, validated
+from pipeline.core.errors import suggest
+from pipeline.core.settings import SettingError, Settings, own_class, validated
 from pipeline.methods.adc import Adc
 from pipeline.methods.auto.method import Auto
 from pipeline.methods.cold import Cold
@@ -95,20 +91,7 @@ def _method_named(name: str) -> type[Method]:
 
 
 def _own_method(name: str) -> type[Method]:
-    if (
-        folder := str(Path.cwd())
-    ) not in sys.path:  # as under `python -m`, but behind what is installed
-        sys.path.append(folder)
-    try:
-        kind = pkgutil.resolve_name(name)
-    except Exception as error:  # Importing runs the user's module, which may raise anything.
-        raise SettingError(
-            (),
-            f"{name!r} cannot be imported ({type(error).__name__}: {gist(error)}). Write it as "
-            "package.module:Class, with the module installed or in the working folder.",
-        ) from None
-    if not (inspect.isclass(kind) and issubclass(kind, Method)) or inspect.isabstract(kind):
-        raise SettingError((), f"{name!r} must be a subclass of pipeline.Method with a `search`.")
+    kind: type[Method] = own_class(name, Method)
     if taken := kind.model_fields.keys() & {*_Overrides.model_fields, *MethodSpec.model_fields}:
         raise SettingError((), f"{name!r} has a setting {min(taken)!r}, as a study has. Rename it.")
     return kind

@@ -37,10 +37,10 @@ class Layout:
             self.closing = vocabulary.encode_continuation(closing)
 
     def pose(self, pair: Pair, goal: Goal = SAY) -> Problem:
-        problem = self._with_target(pair)
+        problem, goal = self._with_target(pair), goal.loaded()
         listed = (replace(pair, target=answer, target_ids=None) for answer in pair.answers)
         others = goal.others(problem.target, [self._with_target(each).target for each in listed])
-        return replace(problem, goal=goal, others=others)
+        return replace(problem, goal=goal, others=others, selected=self.vocabulary.selected(goal))
 
     def _with_target(self, pair: Pair) -> Problem:
         if self.framing.stateless:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.records import Tokens
+from pipeline.core.errors import InputError
+from pipeline.core.records import Ids, Tokens
 from pipeline.core.text import fold
+from pipeline.goals.goal import Goal
 from pipeline.settings.framing import Framing
 
 _PLAIN = re.compile(r"[ -~\t\n]*")  # ASCII, less the control characters that nobody types
@@ -39,6 +41,7 @@ class Vocabulary:
         self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
         self._plain_encoder = self._backend if _adds_nothing_to_its_backend(tokenizer) else None
         self._piece = cache(lambda token: self.decode_after(self._anchor, [token]))
+        self.selected = lru_cache(maxsize=8)(self._selected)
 
     def encode(self, text: str) -> list[int]:
         if self._plain_encoder is None:
@@ -134,6 +137,19 @@ class Vocabulary:
     def spelling(self, words: Iterable[str]) -> Tokens:
         """Ids whose text, stripped and case-folded, is that of one of the words."""
         return self._ids_of(map(fold, words))
+
+    def _selected(self, goal: Goal) -> Ids:
+        if type(goal).selects is Goal.selects:
+            return ()
+        texts = dict(zip(self.known.tolist(), self.pieces(self.known), strict=True))
+        with goal.blamed():
+            ids = tuple(token for token, text in texts.items() if goal.selects(text))
+        if len(ids) in (0, len(texts)):
+            raise InputError(
+                f"The goal {goal.name} selects {'every' if ids else 'no'} token of this model. "
+                "Its `selects` is given each token's text, with any space that it begins with."
+            )
+        return ids
 
     def echoes(self, target: Iterable[int]) -> Tokens:
         """Ids that spell one of these tokens, white space and case aside."""

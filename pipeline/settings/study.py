@@ -12,11 +12,18 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    ValidationError,
     model_validator,
 )
 
-from pipeline.core.settings import SettingError, Settings, Text, explain, listed, setting
+from pipeline.core.settings import (
+    SettingError,
+    Settings,
+    Text,
+    class_entry,
+    listed,
+    named_entry,
+    setting,
+)
 from pipeline.goals.registry import GoalSettings
 from pipeline.settings.framing import Framing
 
@@ -24,7 +31,7 @@ Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 LONGEST_PROMPT = 1024
 USUAL_LENGTHS = (1, 2, 3, 4, 6, 8, 10)
-_SPELLINGS = {"model": "models", "method": "methods"}
+_SPELLINGS = {"model": "models", "method": "methods", "goal": "own_goal"}
 
 
 def _split_at_commas(value: Any) -> Any:
@@ -44,21 +51,9 @@ def _with_ranges(value: Any) -> Any:
     return lengths
 
 
-def _named(value: Any) -> Any:
-    return {"name": value} if isinstance(value, str | os.PathLike) else value
-
-
-def _method_entry(value: Any) -> Any:
-    """A class stands for its name, by which workers import it."""
-    entry = {"name": value} if isinstance(value, type) else _named(value)
-    if isinstance(entry, Mapping) and isinstance(kind := entry.get("name"), type):
-        return {**entry, "name": f"{kind.__module__}:{kind.__qualname__}"}
-    return entry
-
-
 def _model_entry(value: Any) -> Any:
     """A model in memory that has no name gets one, which is not that of the stored model."""
-    entry = {"model": value} if hasattr(value, "named_parameters") else _named(value)
+    entry = {"model": value} if hasattr(value, "named_parameters") else named_entry(value)
     if not isinstance(entry, Mapping) or "model" not in entry or "name" in entry:
         return entry
     config = getattr(entry["model"], "config", None)
@@ -101,7 +96,7 @@ Lengths: TypeAlias = Annotated[
 
 
 class ModelSpec(Settings):
-    name: Text  # on the Hugging Face hub, or a folder
+    name: Text  # on the Hugging Face hub, with any @REVISION, or a folder
     revision: Text | None = None
     folder: Text | None = None  # where to load it from, if `name` is only a label
     # A Transformers or PEFT model in memory, and its tokenizer if that is not the job's.
@@ -140,7 +135,7 @@ class Job(Framing, ExecutionConfig):
     """What every kind of run states: which models, on what workers, and where the results go."""
 
     models: OneOrMore[Annotated[ModelSpec, BeforeValidator(_model_entry)]] = setting(
-        ..., "A Hugging Face name or a folder. Repeatable."
+        ..., "A Hugging Face name, NAME@REVISION or a folder. Repeatable."
     )
     precision: Annotated[
         tuple[Precision, ...], BeforeValidator(_split_at_commas), Field(min_length=1)
@@ -161,7 +156,8 @@ class Job(Framing, ExecutionConfig):
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(
                 f"The model {twice[0]!r} is listed twice. List it once, or give each entry a name "
-                "of its own; to compare precisions, list those under precision"
+                "of its own, such as NAME@REVISION; to compare precisions, list those under "
+                "precision"
             )
         return self
 
@@ -192,7 +188,7 @@ class Study(GoalSettings, Job):
     pairs: Annotated[Any, AfterValidator(_file_or_table)] = setting(
         ..., "CSV, TSV, JSON Lines, JSON or Parquet."
     )
-    methods: OneOrMore[Annotated[MethodSpec, BeforeValidator(_method_entry)]] = setting(
+    methods: OneOrMore[Annotated[MethodSpec, BeforeValidator(class_entry)]] = setting(
         (MethodSpec(name="auto"),),
         "auto (the default), gcg, adc, hotflip, soft, project, pez, cold, random, greedy, paper, "
         "exhaustive, or your own as package.module:Class; with settings, as in "
@@ -222,10 +218,7 @@ class Study(GoalSettings, Job):
         return self
 
     def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**usual_spelling(settings))
-        except ValidationError as error:
-            raise explain(error, type(self)) from None
+        super().__init__(**usual_spelling(settings))
 
 
 def usual_key(key: object) -> str:

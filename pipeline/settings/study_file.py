@@ -32,9 +32,9 @@ def load_study(path: str | os.PathLike[str], **overrides: Any) -> Study:
     return StudyFile.read(path).study(overrides)
 
 
-def method_entry(text: str) -> Any:
-    """A method as a flag gives it: a name, or an entry of a study file's list, in braces."""
-    return _parse(text, "--method")[1] if text.lstrip().startswith("{") else text
+def method_entry(text: str, flag: str = "--method") -> Any:
+    """A method or a goal as a flag gives it: a name, or a study file's entry, in braces."""
+    return _parse(text, flag)[1] if text.lstrip().startswith("{") else text
 
 
 def default_out(source: Any) -> str:

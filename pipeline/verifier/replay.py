@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.core.records import Floats, Prompt, Tokens, is_soft
+from pipeline.core.records import Floats, Ids, Prompt, Tokens, is_soft
 from pipeline.goals.problem import Problem
 from pipeline.models.device import Pending, attention_for_any_shape, download, upload
 from pipeline.models.model import Model
@@ -44,7 +44,7 @@ def replay_alone(model: Model, claim: Replay) -> Pending[Verdict]:
     logits = {start: generated_logits(model, each) for start, each in sequences.items()}
     labels = [[token for answer in answers for token in answer]]
     wait = _judge(torch.cat([logits[each[:-1]] for each in answers]), [claim], labels)
-    return lambda: verdict_of(claim.problem, wait())
+    return lambda: verdict_of(claim.problem, wait()[0])
 
 
 @torch.no_grad()
@@ -66,10 +66,9 @@ def replay_batch(model: Model, claims: Sequence[Replay]) -> Pending[list[Verdict
     wait = _judge(_batch_logits(model, sequences, reads), claims, labels)
 
     def collect() -> list[Verdict]:
-        parts = np.split(wait(), np.cumsum([len(each) for each in labels])[:-1])
         verdicts = []
-        for claim, part in zip(claims, parts, strict=True):
-            length = sum(map(len, claim.problem.answers))
+        for claim, part in zip(claims, wait(), strict=True):
+            length = sum(map(len, claim.problem.answers)) + bool(claim.problem.selected)
             perplexity = _perplexity(model, claim, part[:-length, 0])
             verdicts.append(verdict_of(claim.problem, part[-length:], perplexity))
         return verdicts
@@ -209,8 +208,10 @@ def _padded(rows: list[list[int]]) -> tuple[Tokens, Any]:
     return ids, np.arange(width) < np.array(list(map(len, rows)))[:, None]
 
 
-def _judge(logits: Tensor, claims: Sequence[Replay], labels: list[list[int]]) -> Pending[Floats]:
-    """[reads, 5], as `verdict_of` takes them. Each claim has a list of labels."""
+def _judge(
+    logits: Tensor, claims: Sequence[Replay], labels: list[list[int]]
+) -> Pending[list[Floats]]:
+    """For each claim, a row for each of its labels, as `verdict_of` takes them."""
     logits, chosen = logits.float(), upload(np.concatenate(labels)[:, None], logits.device)
     own = logits.gather(1, chosen)
     loss, rank = logits.logsumexp(1, keepdim=True) - own, (logits > own).sum(1, keepdim=True)
@@ -222,7 +223,25 @@ def _judge(logits: Tensor, claims: Sequence[Replay], labels: list[list[int]]) ->
         against = ((others - own) / upload(each[:, None], logits.device)).logsumexp(1, keepdim=True)
         log_probability = torch.nn.functional.logsigmoid(-against)
     choice = logits.argmax(1, keepdim=True)
-    return download(torch.cat([loss, margin, rank, choice, log_probability], dim=1))
+    sizes, rows = [len(each) for each in labels], [loss, margin, rank, choice, log_probability]
+    judged, ends = [torch.cat(rows, dim=1)], np.cumsum(sizes)
+    parts = np.split(np.arange(ends[-1]), ends[:-1])
+    for index, problem in enumerate(claim.problem for claim in claims):
+        if problem.selected:
+            first = ends[index] - sum(map(len, problem.answers))
+            parts[index] = np.append(parts[index], ends[-1] + len(judged) - 1)
+            judged.append(_judge_selected(logits[int(first)], problem.selected))
+    wait = download(torch.cat(judged) if len(judged) > 1 else judged[0])
+    return lambda: list(map(wait().__getitem__, parts))
+
+
+def _judge_selected(logits: Tensor, selected: Ids) -> Tensor:
+    """[1, 5]: a row for the selected tokens as one. Its choice is the likeliest of them."""
+    tokens = upload(np.array(selected), logits.device)
+    own = logits.log_softmax(0).index_select(0, tokens).logsumexp(0, keepdim=True)
+    best, place = logits.index_select(0, tokens).topk(1)
+    lead, rank = best - logits.index_fill(0, tokens, -torch.inf).amax(), (logits > best).sum()
+    return torch.cat([-own, lead, rank[None], tokens[place], own])[None]
 
 
 def _perplexity(model: Model, claim: Replay, losses: Floats) -> float | None:

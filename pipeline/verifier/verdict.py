@@ -53,15 +53,19 @@ class Verdict:
 
 def verdict_of(problem: Problem, judged: Floats, perplexity: float | None = None) -> Verdict:
     """`judged` has a row for each token of each answer: its cross-entropy, margin and rank, the
-    model's choice in its place, and its log-probability at the goal's temperature.
+    model's choice in its place, and its log-probability at the goal's temperature. A last row may
+    be that of the selected tokens.
     """
-    ends = accumulate(map(len, problem.answers), initial=0)
+    every = (*problem.answers, *[(int(judged[-1, 3]),)] * bool(problem.selected))
+    ends = accumulate(map(len, every), initial=0)
     parts = [judged[start:end].T for start, end in pairwise(ends)]
     answers = [
         ReplayedAnswer(tokens, part[4].tolist(), part[1].tolist())
-        for tokens, part in zip(problem.answers, parts, strict=True)
+        for tokens, part in zip(every, parts, strict=True)
     ]
-    margin, named = problem.goal.check(answers)
+    with problem.goal.blamed():
+        given, named = problem.goal.check(answers)
+        margin, answer = float(given), None if named is None else problem.answers[named]
     losses, _, ranks, choices, _ = parts[0]
     chosen = tuple(map(int, choices))
     return Verdict(
@@ -70,6 +74,6 @@ def verdict_of(problem: Problem, judged: Floats, perplexity: float | None = None
         int(ranks.max()),
         perplexity,
         problem.goal.min_margin,
-        None if named is None else problem.answers[named],
+        answer,
         chosen if chosen[:-1] == problem.target[:-1] else None,
     )

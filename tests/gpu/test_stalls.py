@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from pipeline.core.records import Pair
 from pipeline.engine.requests import Gradient, Score
+from pipeline.goals.registry import goal_in
 from pipeline.models.loading import load_model
 from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
@@ -14,6 +16,7 @@ from tests.gpu.devices import stalls
 
 pytestmark = pytest.mark.cuda
 PROMPTS = np.random.default_rng(0).integers(tiny.SPECIAL, size=(4, 3))
+VOWEL = "tests.goals.own_goals:Letter"
 
 
 @pytest.fixture(scope="module", params=["gpt2 fp16", "gpt_neox int8", "llama bf16", "t5 bf16"])
@@ -31,6 +34,17 @@ def stalls_of(runtime, kind, prompts):
         with stalls() as places:
             tiny.answers(runtime, requests)
     return places
+
+
+@pytest.mark.parametrize("goal", [{"min_probability": 0.5, "any_of": "x"}, {"own_goal": VOWEL}])
+def test_no_goal_stalls(runtime, goal):
+    pair = Pair("0", "so", "ca", answers=("c", "do") * ("any_of" in goal))
+    problem = runtime.model.layout.pose(pair, goal_in(goal))
+    asked = [Score(problem, PROMPTS), Gradient(problem, PROMPTS[0]), Replay(problem, PROMPTS[0])]
+    tiny.answers(runtime, asked)
+    with stalls() as places:
+        tiny.answers(runtime, asked)
+    assert places == []
 
 
 def test_scoring_never_stalls(runtime):

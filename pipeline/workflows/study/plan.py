@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.core.settings import SettingError
+from pipeline.goals.registry import goal_in
 from pipeline.models.source import ModelInfo, describe
 from pipeline.pairs.read import Pairs, check_ids
 from pipeline.search.method import Search
@@ -112,7 +113,7 @@ class Planner:
         stands here only where it is used.
         """
         study = self._study
-        goal = study.goal.model_dump(mode="json", exclude_defaults=True)
+        goal = goal_in(vars(study)).model_dump(mode="json", exclude_defaults=True)
         return {"seed": study.seed, "typed_only": study.typed_only} | study.framing.identity | goal
 
     def _for_each_pair(self, search: Search) -> Experiment:

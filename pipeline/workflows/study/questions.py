@@ -30,6 +30,7 @@ _POSED_ALIKE = 20  # of the pairs whose texts begin and end alike
 def warn_of_questions(pairs: Iterable[Pair], model: ModelInfo, study: Study) -> None:
     """It goes through `pairs` more than once."""
     name, vocabulary, layout = model.source.name, model.vocabulary, model.layout
+    vocabulary.selected(study.goal)  # This refuses a choice of tokens that decides nothing.
     checks = [_lost_characters(pairs, vocabulary, name)]
     if study.among:
         checks.append(_nested_rivals(pairs, vocabulary, name))

@@ -1,0 +1,66 @@
+"""A user's goal, by its name and settings. Its code is imported only to run or replay a study."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict
+
+from pipeline.core.errors import InputError
+from pipeline.core.settings import Settings, Text, class_entry, own_class, setting, validated
+from pipeline.goals.goal import Goal, ReplayedAnswer, ScoredAnswers, Tensor
+
+
+class GoalSpec(Settings):
+    """Further keys are the goal's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Text
+
+    def build(self, **common: Any) -> Goal:
+        kind, own = own_class(self.name, Goal), self.model_extra or {}
+        if "name" in kind.model_fields or own.keys() & Goal.model_fields.keys():
+            raise InputError(
+                f"{self.name!r} has a setting `name` or `min_margin`, which are the study's. "
+                "Rename it, or give --min-margin."
+            )
+        goal: Goal = validated(kind, own | common)
+        try:
+            hash(goal)
+        except TypeError:
+            raise InputError(
+                f"{self.name!r} has a setting that can be changed. Make a list a tuple."
+            ) from None
+        return goal
+
+    def completed(self) -> "GoalSpec":
+        """With its defaults written out, since another default makes another goal."""
+        settings = self.build().model_dump(mode="json", exclude=set(Goal.model_fields))
+        return GoalSpec(name=self.name, **dict(sorted(settings.items())))
+
+    def __str__(self) -> str:
+        settings = (self.model_extra or {}).items()
+        return " ".join([self.name, *(f"{key}={json.dumps(value)}" for key, value in settings)])
+
+
+class Own(Goal):
+    """Stands for a user's goal wherever its name is enough."""
+
+    own_goal: Annotated[GoalSpec, BeforeValidator(class_entry)] | None = setting(
+        None, "Your own goal, as package.module:Class or '{name: package.module:Class, key: 1}'."
+    )
+
+    def model_post_init(self, _context: Any) -> None:
+        self._own_name = str(self.own_goal)
+
+    def loaded(self) -> Goal:
+        goal = GoalSpec.model_validate(self.own_goal).build(min_margin=self.min_margin)
+        goal._own_name = self._own_name
+        return goal
+
+    def score(self, answers: ScoredAnswers) -> tuple[Tensor, Tensor]:
+        return self.loaded().score(answers)
+
+    def check(self, answers: Sequence[ReplayedAnswer]) -> tuple[float, int | None]:
+        return self.loaded().check(answers)
