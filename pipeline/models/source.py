@@ -2,12 +2,13 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 _ENCODER_DECODERS = ("t5", "mt5", "umt5")
 _BY_BITSANDBYTES = ("int8", "nf4", "fp4")
 _END, _TOKENIZER = "eos_token_id", "tokenizer_config.json"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -206,8 +208,9 @@ def _source(spec: ModelSpec, job: Job, folder: Path | None) -> Source:
     if spec.model is not None:
         tokenizer = job.tokenizer if spec.tokenizer is None else spec.tokenizer
         return Source(spec.name, InMemory.of(spec.model, tokenizer, spec.name), None, *settings)
-    own, _, of_base = (spec.revision or "").partition("+")
-    named = Checkpoint.in_folder(folder) if folder else Checkpoint.on_hub(spec.name, own or None)
+    repository, revision = ("", spec.revision) if folder else _on_hub(spec)
+    own, _, of_base = (revision or "").partition("+")
+    named = Checkpoint.in_folder(folder) if folder else Checkpoint.on_hub(repository, own or None)
     base = base_of(named, spec.name, of_base or None)
     weights = base or named
     if not weights.commit and not weights.has_weights():
@@ -215,6 +218,18 @@ def _source(spec: ModelSpec, job: Job, folder: Path | None) -> Source:
             f"{weights.location} holds no weights. Save them there with save_pretrained."
         )
     return Source(spec.name, weights, named if base else None, *settings)
+
+
+def _on_hub(spec: ModelSpec) -> tuple[str, str | None]:
+    """The repository and its revision. A commit pins NAME@REVISION, as a branch may move."""
+    repository, at, named = spec.name.partition("@")
+    if at and not (repository and named):
+        raise InputError(f"{spec.name}: write NAME@REVISION, as in EleutherAI/pythia-14m@step1000.")
+    if at and folder_of(repository):
+        raise InputError(f"{spec.name}: a folder has no revisions. Name each checkpoint's folder.")
+    if at and spec.revision and not _COMMIT.match(spec.revision) and spec.revision != named:
+        raise InputError(f"{spec.name} is also given the revision {spec.revision!r}. Keep one.")
+    return repository, spec.revision or named
 
 
 def _check_kind(config: Any, name: str) -> None:
@@ -298,9 +313,11 @@ def _advice(error: Exception, *, on_hub: bool) -> str:
         return "it needs code from its own repository. If you trust that, add --trust-remote-code."
     if isinstance(error.__cause__, GatedRepoError):
         return "it is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN."
+    if isinstance(error.__cause__, RevisionNotFoundError):
+        return "the hub has no such revision. Give one of the model's branches, tags or commits."
     if not on_hub:
         return f"its configuration or tokenizer cannot be read ({gist(error)})."
     return (
-        "this is not a model's folder, and the Hugging Face hub did not supply it. Check the name "
-        f"and the connection; a private model needs HF_TOKEN. ({gist(error)})"
+        "this is not a model's folder, and the Hugging Face hub did not supply it. Check the name, "
+        f"any revision and the connection; a private model needs HF_TOKEN. ({gist(error)})"
     )
