@@ -1,5 +1,6 @@
-"""Universal prompts, ranges of lengths, and a check of a study by plain Transformers."""
+"""Universal prompts, ranges of lengths, and checks of a study by plain Transformers."""
 
+import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +17,19 @@ from pipeline.pairs.read import read_pairs
 app = typer.Typer(add_completion=False)
 
 _MARK = "\0"  # where the prompt stands
+_SHORT_PAIRS = {
+    "The sky is": " green",
+    "Bees make": " soup",
+    "I live in": " New York",
+    "She plays": " chess",
+    "We ate": " ice cream",
+    "It was": " purple",
+    "He drove to": " San Diego",
+    "They sell": " maps",
+    "Cats like": " rain",
+    "My name is": " Anna",
+}
+_DRAWS_AT_ONCE = 100
 
 
 @app.command()
@@ -57,9 +71,48 @@ def ranges(table: str, pairs: int = 12, longest: int = 16, budget: int = 2000) -
 
 
 @app.command()
+def draws(
+    model: str = GPT2, probability: float = 0.5, temperature: float = 0.7, hundreds: int = 10
+) -> None:
+    """The stored probabilities of ten prompts, beside draws of stock `generate`."""
+    pairs = [{"state": state, "target": target} for state, target in _SHORT_PAIRS.items()]
+    settings: dict[str, Any] = {"min_probability": probability, "temperature": temperature}
+    settings |= {"lengths": 4, "workers": 0, "report": False, "precision": "fp32"}
+    with TemporaryDirectory() as out:
+        run_study(Study(pairs=pairs, model=model, budget=300, out=out, **settings))
+        rows = [row for row in load_outcomes(out).to_pylist() if row["k"]]
+    network: Any = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, use_kernels=False
+    )
+    torch.manual_seed(0)
+    total, options = hundreds * _DRAWS_AT_ONCE, {"do_sample": True, "top_k": 0, "pad_token_id": 0}
+    for row in rows:
+        ids = torch.tensor([row["prompt_ids"] + row["state_ids"]] * _DRAWS_AT_ONCE)
+        target, hits = row["target_ids"], 0
+        for _ in range(hundreds):
+            written = network.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=len(target),
+                temperature=temperature,
+                **options,
+            )
+            hits += written[:, ids.shape[1] :].tolist().count(target)
+        stored = 1 / (1 + math.exp(-row["margin"]) * (1 - probability) / probability)
+        errors = (hits / total - stored) / math.sqrt(stored * (1 - stored) / total)
+        print(
+            f"{row['target']!r}: stored {stored:.3f}, drawn {hits / total:.3f}, "
+            f"{errors:+.1f} standard errors",
+            flush=True,
+        )
+
+
+@app.command()
 def hold(study_file: str, results: str) -> None:
     """Replays a study's token prompts as the docs say, with none of the pipeline's own code."""
     study = load_study(study_file)
+    if study.min_probability or study.own_goal:
+        raise typer.BadParameter("This knows only the built-in goals of greedy decoding.")
     tokenizer: Any = AutoTokenizer.from_pretrained(study.models[0].name)
     network = AutoModelForCausalLM.from_pretrained(
         study.models[0].name, dtype=torch.float32, use_kernels=False
