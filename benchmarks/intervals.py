@@ -1,12 +1,19 @@
 """How often the 95% intervals cover the truth, when the pairs of a state succeed together."""
 
+from collections import Counter
 from functools import cache
 from itertools import product
+from typing import Any
 
 import numpy as np
 import typer
 
-from pipeline.analysis.intervals import difference_interval, share_interval
+from pipeline.analysis.intervals import (
+    difference_interval,
+    rate_interval,
+    share_interval,
+    true_epsilon_interval,
+)
 
 # States, the pairs of each, and the beta distribution of a state's chance of success.
 DESIGNS = ((30, 20, (1, 1)), (25, 75, (2, 6)), (100, 10, (4, 1)), (200, 1, (7, 3)))
@@ -22,6 +29,15 @@ PAIRED_DESIGNS = (
 )
 DIFFERING = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25)  # shares of the pairs
 GAINING = (0, 0.2, 0.5, 0.8, 1)  # shares of those that differ
+
+# States, the pairs of each, how many states are calibrated, and the correlation within one.
+CALIBRATED_DESIGNS = (
+    *((states, 1, some, 0.0) for states in (30, 1000) for some in (3, 10, 30)),
+    *product([25], (5, 75), (2, 3, 5, 10, 25), (0.05, 0.3)),
+    *product([200], [20], (10, 50), (0.05, 0.3)),
+)
+REACHABLE = (0.1, 0.5, 0.9)  # shares of the pairs
+MISSED = (0.001, 0.02, 0.15, 0.5, 0.9)  # shares of those
 
 
 def coverage(states: int, size: int, beta: tuple[int, int], studies: int) -> float:
@@ -53,6 +69,38 @@ def _interval(size: int, totals: tuple[int, ...]) -> list[float]:
     return difference_interval([(size, total, totals.count(total)) for total in set(totals)])
 
 
+def calibrated(
+    design: tuple[int, int, int, float], reachable: float, missed: float, studies: int
+) -> tuple[float, float, float]:
+    """The coverage of the true ε over all states, of that of the study's own, and of the rate."""
+    (states, size, some, correlation), rng = design, np.random.default_rng(0)
+    concentration, covered = 1 / max(correlation, 1e-6) - 1, np.zeros(3)
+
+    def among(pairs: Any, share: float) -> Any:
+        chances = rng.beta(share * concentration, (1 - share) * concentration, states)
+        return rng.binomial(pairs, chances)
+
+    for _ in range(studies):
+        known = among(size, reachable)
+        misses, exact = among(known, missed), np.arange(states) < some
+        left = size - known + misses
+        kinds = _kinds(np.full(states, size), left, left * exact, (size - known) * exact)
+        low, high = _true_epsilon(kinds)
+        counted = _kinds(*(each[exact & (known > 0)] for each in (known, misses)))
+        least, most = _rate(counted) if counted else (0, 1)
+        own = 1 - known.mean() / size
+        covered += low <= 1 - reachable <= high, low <= own <= high, least <= missed <= most
+    return covered[0] / studies, covered[1] / studies, covered[2] / studies
+
+
+def _kinds(*columns: Any) -> tuple[tuple[int, ...], ...]:
+    counts = Counter(zip(*(column.tolist() for column in columns), strict=True))
+    return tuple(sorted((*kind, count) for kind, count in counts.items()))
+
+
+_true_epsilon, _rate = cache(true_epsilon_interval), cache(rate_interval)
+
+
 def main(studies: int = 2000) -> None:
     for states, size, beta in DESIGNS:
         print(f"{states} states of {size} pairs: {coverage(states, size, beta, studies):.1%}")
@@ -64,6 +112,13 @@ def main(studies: int = 2000) -> None:
             "{} states of {} pairs, correlation {}:".format(*design),
             f"covers at least {least:.1%}; width {few[1]:.2f} (least {few[2]:.2f}) if 5% differ,",
             f"and {many[1]:.2f} (least {many[2]:.2f}) if 25% do",
+        )
+    print("\nCalibration. The least coverage, over the shares that are reachable and missed.")
+    for sample in CALIBRATED_DESIGNS:
+        each = [calibrated(sample, *shares, studies) for shares in product(REACHABLE, MISSED)]
+        print(
+            "{} states of {} pairs, {} calibrated, correlation {}:".format(*sample),
+            "true ε {:.1%}, the study's own {:.1%}, miss rate {:.1%}".format(*np.min(each, 0)),
         )
 
 

@@ -6,6 +6,7 @@ from .analysis.query import curve_best_known as curve_best_known
 from .analysis.query import curve_by_passes as curve_by_passes
 from .analysis.query import differences as differences
 from .analysis.query import least_k as least_k
+from .analysis.query import miss_rate as miss_rate
 from .api import Summary as Summary
 from .api import run_study as run_study
 from .core.errors import InputError as InputError

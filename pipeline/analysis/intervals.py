@@ -24,6 +24,33 @@ def share_interval(kinds: Kinds) -> list[float]:
     return [max(min(low, float(wilson.low)), 0.0), min(max(high, float(wilson.high)), 1.0)]
 
 
+def rate_interval(kinds: Kinds) -> list[float]:
+    """For a share of the pairs of very few states, where one state may hold most of the misses."""
+    return true_epsilon_interval([(size, size, size, total, n) for size, total, n in kinds])
+
+
+def true_epsilon_interval(kinds: Kinds) -> list[float]:
+    """For a search's ε times the share of its failures that are unreachable, which a sample gives.
+
+    A kind is a state's pairs, those not reached, those of them with an exact answer, those of
+    these that are unreachable, and how many states are so.
+
+    Resampling a few states cannot draw one unlike them. So this is Gaffke's bound: a Bayesian
+    bootstrap with one more state, which is the worst that there could be for that end. With one
+    pair a state and every answer exact, it is Clopper and Pearson's interval.
+    """
+    table = np.array(kinds, np.float64)
+    counts, rng = table[:, -1], np.random.default_rng(0)
+    # The added state's counts are the means over the states that have any.
+    size, unreached = counts @ table[:, :2] / np.maximum(counts @ (table[:, :2] > 0), 1)
+    seen = rng.gamma(counts, size=(_DRAWS, len(counts))) @ table[:, :-1]  # [draws, 4]
+    weights, ends = rng.exponential(size=(_DRAWS, 1)), []
+    for added, tail in ((size, unreached, unreached, 0), _TAIL), ((size,) * 4, 1 - _TAIL):
+        pairs, left, settled, stuck = (seen + weights * added).T
+        ends.append(float(np.quantile(left / pairs * stuck / np.maximum(settled, 1e-300), tail)))
+    return ends
+
+
 def difference_interval(kinds: Kinds) -> list[float]:
     """For the mean over pairs of -1, 0 or 1, where few pairs may differ from 0.
 

@@ -94,6 +94,11 @@ def convergence(results: Any) -> pa.Table:
     return _answer(results, "FROM convergence")
 
 
+def miss_rate(results: Any) -> pa.Table:
+    """At each k with exact answers, the reachable pairs that a search missed, and the true ε."""
+    return _answer(results, "FROM miss_rate")
+
+
 def compression(results: Any) -> pa.Table:
     """For each pair, the target's tokens over those of its shortest prompt."""
     return _answer(results, "FROM compression")
@@ -101,11 +106,11 @@ def compression(results: Any) -> pa.Table:
 
 def _answer(results: Any, sql: str) -> pa.Table:
     if isinstance(results, str | os.PathLike):
-        outcomes = Results.open(results).tables().get("outcomes", OUTCOMES.empty_table())
+        tables = {"outcomes": OUTCOMES.empty_table()} | Results.open(results).tables()
     else:
-        outcomes = _with_every_column(pa.table(results))
-    with database({"outcomes": outcomes}) as connection:
-        if isinstance(outcomes, pa.Table):
+        tables = {"outcomes": _with_every_column(pa.table(results))}
+    with database(tables) as connection:
+        if isinstance(tables["outcomes"], pa.Table):
             _refuse_repeats(connection)
         return pa.table(connection.sql(sql))
 

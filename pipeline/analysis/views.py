@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import duckdb
 
-from pipeline.analysis.intervals import difference_interval, share_interval
+from pipeline.analysis import intervals
 
 Split: TypeAlias = Literal["state_length", "target_length", "base_rank", "base_loss"]
 Counting: TypeAlias = Literal["any", "no_echo", "text"]
@@ -46,6 +46,10 @@ _HELD = f"""
         FROM outcomes;
     CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.facts WHERE k = 0"""
 
+# Bare outcomes do not say their limits, so all their arms count as having the same.
+_NO_LIMITS = """SELECT '' AS table_name, '' AS model, '' AS precision, '' AS method,
+    true AS echo, true AS overlap"""
+
 
 def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") -> str:
     """ε(k) for each arm and each value of `by`.
@@ -63,7 +67,7 @@ def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") ->
         ORDER BY goal, model, precision, method, {keys}"""
 
 
-def _resampled(keys: str, interval: str, mark: str) -> str:
+def _resampled(keys: str, interval: str, mark: str = "false") -> str:
     """From `chosen`: the total of `value` with its interval, and the count of `mark`."""
     return f"""
         by_state AS (
@@ -90,6 +94,8 @@ _POOLS = f"""(
     SELECT {_POOL} AS arm, model, max(parameters) AS parameters, precision,
         '{BEST_KNOWN}' AS method, 'tokens' AS prompt_kind, goal
     FROM internal.arms WHERE {IS_TOKENS} GROUP BY model, precision, goal)"""
+# A calibration adds prompts, but no pairs and no lengths.
+_CALIBRATED_PROMPTS = "(FROM internal.calibration WHERE reached AND prompt_length > 0)"
 _POOLED = f"""
     WITH token_facts AS NOT MATERIALIZED (
         SELECT {_POOL} AS arm, pair, k, state, failed, reached_length
@@ -99,10 +105,14 @@ _POOLED = f"""
             bool_or(failed) AS has_error,
             max(k) FILTER (NOT failed AND reached_length IS NULL) AS searched_to
         FROM token_facts GROUP BY arm, pair
+    ), calibrated AS (
+        SELECT {_POOL} AS arm, hash(pair_id) AS pair, min({REACHED_LENGTH}) AS swept_length
+        FROM {_CALIBRATED_PROMPTS} GROUP BY 1, 2
     )
-    SELECT arm, pair, k, state, coalesce(length <= k, false) AS reached,
+    SELECT arm, pair, k, state, coalesce(least(length, swept_length) <= k, false) AS reached,
         has_error AND NOT reached AND k > coalesce(searched_to, -1) AS failed
-    FROM shortest JOIN (SELECT DISTINCT arm, k FROM token_facts) USING (arm)"""
+    FROM shortest LEFT JOIN calibrated USING (arm, pair)
+    JOIN (SELECT DISTINCT arm, k FROM token_facts) USING (arm)"""
 
 # Of equally short prompts, one that works when typed wins, and then the widest margin.
 _SHORTEST_PROMPTS = f"""
@@ -113,7 +123,8 @@ _SHORTEST_PROMPTS = f"""
                     reached_as_text),
                 ({REACHED_LENGTH}, NOT reached_as_text, -margin, method)
             ) FILTER (reached) AS best
-        FROM outcomes WHERE {IS_TOKENS} GROUP BY 1, 2
+        FROM (FROM outcomes UNION ALL BY NAME {_CALIBRATED_PROMPTS})
+        WHERE {IS_TOKENS} GROUP BY 1, 2
     )
     SELECT model, parameters, precision, pair_id, k, reached,
         unnest(CASE WHEN reached THEN best END), goal
@@ -133,6 +144,19 @@ _CURVE_UNIVERSAL = curve_of(
     by="split",
     arms=f"({_arms_of('universal')})",
 )
+
+# A source with no pair to count still has its row.
+_SIDES = "source, source_precision, model, precision, method, goal"
+_TRANSFER_MATRIX = f"""
+    WITH chosen AS (
+        SELECT {_SIDES}, {STATE_KEY} AS state, holds::int AS value
+        FROM transfer WHERE needs_prompt AND error IS NULL
+    ), {_resampled(_SIDES, "share_interval")}
+    SELECT source, source_precision, model, precision, method, coalesce(pairs, 0) AS pairs,
+        coalesce(states, 0) AS states, coalesce(total, 0) AS held, total / pairs AS share,
+        ends[1] AS share_low, ends[2] AS share_high, errors, goal
+    FROM (SELECT {_SIDES}, count(error) AS errors FROM transfer GROUP BY ALL)
+    LEFT JOIN resampled USING ({_SIDES}) ORDER BY {_SIDES}"""
 
 
 # Whether there are so many lengths that they are put in bands.
@@ -226,6 +250,82 @@ _CONVERGENCE = f"""
     ORDER BY goal, model, precision, method, k"""
 
 
+def _with_question(rows: str, table: str) -> str:
+    """Arms ask one `question` if they have the same model, precision, goal and limits."""
+    return f"""(
+        SELECT own.*, hash({_POOL}, arms.echo, arms.overlap) AS question FROM {rows} own
+        LEFT JOIN (FROM internal.limits WHERE table_name = '{table}') arms
+        USING (model, precision, method) WHERE {IS_TOKENS})"""
+
+
+# A sweep that was cut short has settled the reachable pairs first, so it would be an unfair sample.
+# An arm's budget cuts all of its states short, and a stopped calibration only those under way.
+_SETTLED = "bool_and(reached OR proven OR failed)"
+_MISS_RATE = f"""
+    WITH searched AS NOT MATERIALIZED (
+        SELECT arm, question, pair, k, state, reached, proven, failed, reached_length
+        FROM internal.facts JOIN {_with_question("internal.arms", "outcomes")} USING (arm)
+    ), swept AS (
+        SELECT question, pair, k, failed, reached_length FROM searched
+        WHERE k > 0 AND arm IN (SELECT arm FROM internal.facts WHERE proven)
+        QUALIFY {_SETTLED} OVER (PARTITION BY arm, k)
+        UNION ALL
+        SELECT question, pair, k, failed, reached_length FROM (
+            SELECT question, {_FACTS} FROM {_with_question("internal.calibration", "calibration")})
+        WHERE k > 0 QUALIFY {_SETTLED} OVER (PARTITION BY arm, k, state)
+    ), exact AS (
+        SELECT question, pair, k, bool_and(failed) AS unsettled, min(reached_length) AS length
+        FROM swept GROUP BY ALL
+    ), judged AS (
+        -- A pair that fails everywhere cannot be posed, and counts as unreachable, as in a curve.
+        SELECT arm, k, state, reached, coalesce(NOT unsettled OR (unsettled AND failed), false)
+            AS checked, checked AND coalesce(least(length, reached_length) > 0, false) AS known
+        FROM searched SEMI JOIN exact USING (question, k) LEFT JOIN exact USING (question, pair, k)
+    ), chosen AS (
+        SELECT arm, k, state, (NOT reached)::int AS value FROM judged WHERE known
+    ), {_resampled("arm, k", "rate_interval")}, each_state AS (
+        SELECT arm, k, bool_or(checked) AS is_exact, count(*) AS size,
+            count(*) FILTER (NOT reached) AS unreached,
+            count(*) FILTER (NOT reached AND checked) AS settled,
+            count(*) FILTER (NOT reached AND checked AND NOT known) AS stuck
+        FROM judged GROUP BY arm, k, state
+    ), estimates AS (
+        SELECT arm, k, sum(n) FILTER (is_exact)::bigint AS exact_states,
+            1 - sum((size - unreached) * n) / sum(size * n) AS epsilon,
+            coalesce(sum(stuck * n) / nullif(sum(settled * n), 0), 1) AS truly,
+            true_epsilon_interval(list_sort(list([size, unreached, settled, stuck, n]))) AS bounds
+        FROM (SELECT *, count(*) AS n FROM each_state GROUP BY ALL)
+        GROUP BY arm, k HAVING exact_states > 0
+    )
+    SELECT {ARM}, k, exact_states AS states, coalesce(pairs, 0) AS known,
+        coalesce(total, 0) AS missed, total / pairs AS rate, ends[1] AS rate_low,
+        ends[2] AS rate_high, epsilon, epsilon * truly AS true_epsilon,
+        bounds[1] AS true_epsilon_low, bounds[2] AS true_epsilon_high, goal
+    FROM estimates LEFT JOIN resampled USING (arm, k) JOIN internal.arms USING (arm)
+    ORDER BY goal, model, precision, method, k"""
+
+# `loss` is the target's mean cross-entropy under every goal. Other answers' chances are stored only
+# in the margin of a sampling goal, which is the log-odds of meeting it less those of its bar.
+_CHANCES = f"""
+    WITH successes AS (
+        SELECT {ARM}, pair_id, k, prompt, prompt_length, margin, answer = target AS wrote_target,
+            exp(-loss * len(target_ids)) AS target_probability, {GOAL} AS goal
+        FROM outcomes WHERE reached QUALIFY k = min(k) OVER (PARTITION BY {ARM_KEY}, pair_id)
+    ), goals AS (
+        SELECT *, regexp_extract(goal, '^[^ ,]*') AS kind, try_cast(
+            regexp_extract(goal, ', min_probability ([^,]+), temperature 1$', 1) AS double) AS bar
+        FROM successes
+    )
+    SELECT {ARM}, pair_id, k, prompt, prompt_length,
+        CASE WHEN kind = 'say' THEN target_probability
+            WHEN kind = 'avoid' THEN 1 - target_probability
+            WHEN bar IS NOT NULL THEN bar / (bar + (1 - bar) * exp(-margin))
+            WHEN kind = 'among' OR kind = 'any_of' AND wrote_target THEN target_probability
+        END AS probability,
+        kind IN ('say', 'avoid') OR bar IS NOT NULL AS is_exact, target_probability, goal
+    FROM goals ORDER BY goal, model, precision, method, len(pair_id), pair_id"""
+
+
 def _for_each_pair(columns: str) -> str:
     return f"""
         SELECT {ARM}, pair_id, {columns}, {GOAL} AS goal
@@ -244,6 +344,8 @@ VIEWS = {
     "best_known": _SHORTEST_PROMPTS,
     "curve_best_known": curve_of(_POOLED, arms=_POOLS),
     "convergence": _CONVERGENCE,
+    "miss_rate": _MISS_RATE,
+    "chances": _CHANCES,
     "least_k": _for_each_pair(
         """min(k) FILTER (reached) AS least_k, min(prompt_length) FILTER (reached) AS prompt_length,
         coalesce(bool_or(status = 'error'), false) AS failed"""
@@ -261,12 +363,19 @@ def add_views(
 ) -> None:
     """`held` reads the outcomes once and keeps them, which pays if there are many questions."""
     kinds, ends = connection.dtype("BIGINT[][]"), connection.dtype("DOUBLE[]")
-    for interval in (share_interval, difference_interval):
+    for name in ("share", "difference", "rate", "true_epsilon"):
+        interval = getattr(intervals, f"{name}_interval")
         connection.create_function(interval.__name__, interval, [kinds], ends)
     if "outcomes" in tables:
         connection.execute("CREATE SCHEMA internal")
         connection.execute(_HELD if held else _VIEWED)
+        calibration = "calibration" if "calibration" in tables else "outcomes LIMIT 0"
+        connection.execute(f"CREATE VIEW internal.calibration AS FROM {calibration}")
+        limits = "FROM arms" if "arms" in tables else _NO_LIMITS
+        connection.execute(f"CREATE VIEW internal.limits AS {limits}")
         for name, sql in VIEWS.items():
             connection.execute(f"CREATE VIEW {name} AS {sql}")
+    if "transfer" in tables:
+        connection.execute(f"CREATE VIEW transfer_matrix AS {_TRANSFER_MATRIX}")
     if "universal" in tables:
         connection.execute(f"CREATE VIEW curve_universal AS {_CURVE_UNIVERSAL}")

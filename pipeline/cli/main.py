@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from pipeline.cli.follow_ups import calibrate, transfer
 from pipeline.cli.results import query, report, status
 from pipeline.cli.run import pairs, probe_command, run, universal
 from pipeline.cli.verify import verify
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (pairs, run, universal, status, query, report, verify):
+for command in (pairs, run, universal, status, query, report, calibrate, transfer, verify):
     app.command()(command)
 probes = typer.Typer(
     help="Look at what free vectors can reach, and what the layers keep.",

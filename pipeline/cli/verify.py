@@ -23,6 +23,10 @@ from pipeline.workflows.audit.claims import stored_claims
 
 _NAMED = 20  # of the claims that fail, in the summary
 
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run code from the model's repository.")
+]
+
 
 @with_flags(
     GoalSettings, Framing, ExecutionConfig, without=["retry_errors", "report", "batch_tokens"]
@@ -33,9 +37,7 @@ def verify(
     ],
     model: Annotated[str | None, typer.Option(help="Default: each result's own.")] = None,
     precision: Annotated[str | None, typer.Option(help="Default: each result's own.")] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run code from the model's repository.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
     form: Annotated[Format, typer.Option("--format")] = Format.table,
     *,
     flags: dict[str, Any],

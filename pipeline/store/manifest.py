@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from pipeline.core.errors import InputError, gist
 from pipeline.store.due import Depth
+from pipeline.store.schema import FOLLOW_UPS
 
 FORMAT_VERSION = 2
 
@@ -38,6 +39,13 @@ class Addition(_Record):
     shard_size: int
 
 
+class Sample(_Record):
+    """A draw of states that joined a calibration. It follows the earlier ones in the same way."""
+
+    rows: int  # the study's first, which it was drawn from
+    states: int
+
+
 class Arm(_Record):
     """One method on one model at one precision: a set of shard files in one table."""
 
@@ -57,6 +65,7 @@ class Arm(_Record):
     # `settings` and `shared` keep the budget, lengths and pairs that the study began with.
     steps: tuple[Step, ...] = ()
     additions: tuple[Addition, ...] = ()
+    samples: tuple[Sample, ...] = ()
     behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
     reduced: dict[int, int] = {}  # the inputs left to each shard from which some were taken back
 
@@ -101,6 +110,17 @@ class Arm(_Record):
         """After the last step, without 0."""
         return self.depth.lengths
 
+    @property
+    def limits(self) -> dict[str, bool]:
+        """What its prompts may hold. One that may not overlap the target cannot echo it."""
+        overlap = self.settings.get("overlap", True)
+        return {"echo": overlap and self.settings.get("echo", True), "overlap": overlap}
+
+    @property
+    def main_table(self) -> str:
+        """The table whose `shared` settings it has."""
+        return "outcomes" if self.table in FOLLOW_UPS else self.table
+
     def file(self, shard: int, companion: str | None = None) -> str:
         return f"{companion or self.table}/{self.stem}-{shard:05}.parquet"
 
@@ -110,14 +130,14 @@ class Arm(_Record):
             yield f"the revision of {self.model} was {stored.revision} and is now {self.revision}"
         elif self.model == stored.model and self.behaviour:
             yield from _changed_behaviour(stored.behaviour, self.behaviour, self.model)
-        if self.table != stored.table and "pairs" in self.shared.keys() & stored.shared.keys():
-            yield f"its pairs are those of the table {stored.table}"
-        if self.table == stored.table:
+        if self.main_table == stored.main_table:
             yield from _changes(stored.shared, self.shared, "")
-            if self.method == stored.method:
-                new = self.defaults | self.settings
-                old = self.defaults | stored.defaults | stored.settings
-                yield from _changes(old, new, f" of {self.method}")
+        elif "pairs" in self.shared.keys() & stored.shared.keys():
+            yield f"its pairs are those of the table {stored.table}"
+        if (self.table, self.method) == (stored.table, stored.method):
+            new = self.defaults | self.settings
+            old = self.defaults | stored.defaults | stored.settings
+            yield from _changes(old, new, f" of {self.method}")
 
 
 class Manifest(_Record):
@@ -150,6 +170,8 @@ class Manifest(_Record):
     def extended(self, new: "Manifest", begun: Collection[str], name: str) -> "Manifest":
         """This with what is new. Arms whose stems are not in `begun` have no results to protect."""
         wanted = {arm.stem for arm in new.arms}
+        if any(arm.table in FOLLOW_UPS for arm in new.arms):  # It takes back none of the study.
+            wanted |= {arm.stem for arm in self.arms if arm.table not in FOLLOW_UPS}
         kept = [arm for arm in self.arms if arm.stem in begun or arm.stem in wanted]
         changes = dict.fromkeys(
             change for arm in new.arms for stored in kept for change in arm.differences(stored)

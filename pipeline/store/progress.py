@@ -40,7 +40,7 @@ class Tally:
         key = input_column(table.column_names)
         failing = table[key].filter(table["error"].is_valid())
         tally = cls(len(table[key].unique()), len(failing.unique()), example_error=example)
-        if key != "pair_id":
+        if "status" not in table.column_names:
             return tally
         lengths, reached = table["k"].to_numpy(), table["reached"].to_numpy()
         is_last = np.append(lengths[1:] == 0, True)[: len(table)]

@@ -22,7 +22,7 @@ from pipeline.store.folder import MANIFEST, PAIRS, Folder
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
 from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard
-from pipeline.store.schema import COMPANIONS, OUTCOMES
+from pipeline.store.schema import ARMS, COMPANIONS, OUTCOMES
 
 log = logging.getLogger(__name__)
 
@@ -63,15 +63,18 @@ class Results(Folder):
         self.warn_of_damage(arms_progress)
         if not quietly and (missing := sum(len(progress.missing) for progress in arms_progress)):
             damaged = sum(len(progress.damaged) for progress in arms_progress)
-            log.warning(
-                "%s lacks %d of its shards%s. Its command, run again, completes it.",
-                self.root.name,
-                missing,
-                f", {damaged} of them damaged" if damaged else "",
+            of_them = f", {damaged} of them damaged" if damaged else ""
+            self._warn_once(
+                f"{self.root.name} lacks {missing} of its shards{of_them}. Its command, run again, "
+                "completes it."
             )
         _, changing = read_activity(self) or (None, False)
         sound = _sound(arms_progress).items()
-        return {name: self._dataset(name, files, changing=changing) for name, files in sound}
+        tables = {name: self._dataset(name, files, changing=changing) for name, files in sound}
+        if "outcomes" in tables:
+            arms = [vars(p.arm) | p.arm.limits | {"table_name": p.arm.table} for p in arms_progress]
+            tables["arms"] = ds.dataset(pa.Table.from_pylist(arms, ARMS))
+        return tables
 
     def outdated_rows(
         self, progress: ArmProgress, pairs: Mapping[str, Pair], model: Any
@@ -82,11 +85,14 @@ class Results(Folder):
         return legacy.outdated_rows(progress.arm, files, pairs, model) if names else []
 
     def warn_of_damage(self, arms_progress: list[ArmProgress]) -> None:
-        """Gives each warning once, however often a command reads the results."""
         for warning in self._damage(arms_progress):
-            if warning not in self._warnings:
-                self._warnings.add(warning)
-                log.warning("%s", warning)
+            self._warn_once(warning)
+
+    def _warn_once(self, warning: str) -> None:
+        """However often a command reads the results."""
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
 
     def _damage(self, arms_progress: list[ArmProgress]) -> Iterator[str]:
         files = [each.arm.file(shard) for each in arms_progress for shard in sorted(each.damaged)]
@@ -198,5 +204,5 @@ class Scan:
     def _sharded_pairs(self) -> legacy.ShardedPairs | None:
         if not self._study or not self._pairs:
             return None
-        first = next(arm for arm in self._arms if "pairs" in arm.shared).additions[0]
+        first = next(arm for arm in self._arms if arm.additions).additions[0]
         return legacy.ShardedPairs(self._pairs.read(PAIR_COLUMNS)[: first.rows], first.shard_size)

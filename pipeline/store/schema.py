@@ -6,7 +6,8 @@ import pyarrow as pa
 
 # Further tables of a shard, each in a folder of its name, under the name of the shard's file.
 COMPANIONS = ("traces",)
-
+# Tables that are made from a study: from its pairs, under its goal and framing.
+FOLLOW_UPS = ("calibration", "transfer")
 
 _IDS = pa.list_(pa.int32())
 
@@ -60,6 +61,21 @@ UNIVERSAL = pa.schema(
     + [OUTCOMES.field(name) for name in ("prompt", "prompt_ids", "prompt_length")]
     + [OUTCOMES.field(name) for name in ("prompt_embeddings", "reached", "margin", "loss")]
     + [OUTCOMES.field(name) for name in ("passes", "seconds", "error")]
+)
+
+TRANSFER = pa.schema(
+    [pa.field(name, pa.string()) for name in ("source", "source_precision", "method")]
+    + [OUTCOMES.field(name) for name in ("model", "precision", "pair_id", "state", "state_ids")]
+    + [OUTCOMES.field(name) for name in ("target", "prompt", "prompt_ids")]
+    + [pa.field(name, pa.bool_()) for name in ("needs_prompt", "holds")]
+    + [pa.field(name, pa.float64()) for name in ("margin", "claimed_margin")]
+    + [pa.field("replayed_as", pa.string()), OUTCOMES.field("error"), OUTCOMES.field("goal")]
+)
+
+# What rows do not say of their arm: the limits on its prompts that other arms need not share.
+ARMS = pa.schema(
+    dict.fromkeys(("table_name", "model", "precision", "method"), pa.string())
+    | dict.fromkeys(("echo", "overlap"), pa.bool_())
 )
 
 

@@ -79,6 +79,8 @@ class StoredUnits:
     ) -> None:
         self._plan, self._arms, self._results, self._on_gpu = plan, arms, results, on_gpu
         self._columns = results.columns(plan.table)
+        for each in arms:
+            each.forget({shard for shard in each.whole if plan.is_stale(each.arm, shard)})
 
     def shards_due(self) -> list[UnitId]:
         retry_errors = self._plan.job.retry_errors
@@ -95,7 +97,7 @@ class StoredUnits:
     def units_of(self, key: UnitId) -> list[UnitId]:
         """A shard is cut before it is known what is due, so that a resumed run cuts it alike."""
         plan, arm = self._plan, self._arms[key.arm].arm
-        rows = plan.shards(arm.depth)[key.shard]
+        rows = plan.shards_of(arm.method, arm.depth)[key.shard]
         inputs, (_, footer) = plan.take(rows), self._stored(key)
         marks = map(footer.bookmarks.get, map(plan.name_of, inputs))
         due = [work_due(arm.asked, mark, plan.job.retry_errors) for mark in marks]
@@ -123,10 +125,12 @@ class StoredUnits:
 
     def commit(self, key: UnitId, result: UnitResult, writer: Writer) -> None:
         plan, progress = self._plan, self._arms[key.arm]
-        arm, tables, (files, before) = progress.arm, dict(result.tables), self._stored(key)
+        arm, (files, before) = progress.arm, self._stored(key)
+        # The plan says where the work's main table goes, whatever the work calls it.
+        tables = {n if n in COMPANIONS else plan.table: rows for n, rows in result.tables.items()}
         if not len(tables[plan.table]):
             return
-        shard = plan.shards(arm.depth)[key.shard]
+        shard = plan.shards_of(arm.method, arm.depth)[key.shard]
         marks = bookmarks_of_rows(tables[plan.table], arm.asked)
         marks = {name: result.bookmarks.get(name, mark) for name, mark in marks.items()}
         if files:

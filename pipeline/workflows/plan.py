@@ -3,17 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import product
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from pipeline.analysis.rows import ArmKey
 from pipeline.core.settings import Settings
 from pipeline.execution.unit import Work
 from pipeline.execution.worker import library_versions
 from pipeline.models.source import ModelInfo
 from pipeline.settings.study import Job
 from pipeline.store.due import Depth, deepened
-from pipeline.store.manifest import Addition, Arm, Manifest, Step
+from pipeline.store.manifest import Addition, Arm, Manifest, Sample, Step
 from pipeline.store.progress import ArmProgress
 
 _LIBRARIES = (
@@ -42,6 +44,7 @@ class Experiment:
     depth: Depth | None = None  # of one that can be deepened
     cut: Cut = lambda inputs, *_: [list(range(len(inputs)))]
     provenance: dict[str, str] = field(default_factory=dict)
+    shards: Sequence[Sequence[int]] | None = None  # in place of the plan's
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,24 @@ class Plan:
     additions: tuple[Addition, ...] = ()
     stored: Sequence[ArmProgress] = ()  # the table's arms that have results
     withdrawn: frozenset[int] = frozenset()  # rows that were added, never begun, and taken back
+    samples: tuple[Sample, ...] = ()
+    arms: Sequence[ArmKey] = ()  # in place of every model in every precision with every experiment
+    # Whether an arm's stored shard was made from inputs that have changed since.
+    is_stale: Callable[[Arm, int], bool] = lambda *_: False
+
+    @property
+    def keys(self) -> Sequence[ArmKey]:
+        """Each arm's model, precision and label. The precision may be `auto`."""
+        return self.arms or list(product(self.models, self.job.precision, self.experiments))
+
+    def shards_of(self, label: str, depth: Depth) -> Sequence[Sequence[int]]:
+        return self.experiments[label].shards or self.shards(depth)
 
     def manifest(self, auto_precision: Mapping[str, str]) -> Manifest:
         """The arms, model by model, given what `auto` means for each."""
         arms = (
-            self._arm(model, auto_precision[name] if precision == "auto" else precision, label)
-            for name, model in self.models.items()
-            for precision in self.job.precision
-            for label in self.experiments
+            self._arm(self.models[name], auto_precision[name] if asked == "auto" else asked, label)
+            for name, asked, label in self.keys
         )
         distinct = tuple({arm.stem: arm for arm in arms}.values())
         versions = (library_versions(_LIBRARIES),)
@@ -94,20 +107,22 @@ class Plan:
             inputs=0,
             folder=None if model.source.commit else model.source.location,
             additions=self.additions,
+            samples=self.samples,
         )
-        return arm.model_copy(update=self._extent(arm.stem, experiment.depth))
+        return arm.model_copy(update=self._extent(arm.stem, label))
 
-    def _extent(self, stem: str, asked: Depth | None) -> dict[str, Any]:
+    def _extent(self, stem: str, label: str) -> dict[str, Any]:
         """An arm's shards, inputs and steps, given what it has stored."""
+        asked = self.experiments[label].depth
         depth, steps = asked or Depth(), tuple[Step, ...]()
         if asked and (stored := next((e for e in self.stored if e.arm.stem == stem), None)):
             depth = deepened(asked, stored.bookmarks, None if stored.missing else stored.arm.depth)
             steps = stored.arm.steps
-        shards = self.shards(depth)
+        shards = self.shards_of(label, depth)
         sizes = [len(rows) - len(self.withdrawn.intersection(rows)) for rows in shards]
         step = Step(**vars(depth), inputs=sum(sizes), shards=len(sizes))
         if asked and (not steps or steps[-1].model_copy(update={"began": None}) != step):
             began = datetime.now(UTC).isoformat(timespec="seconds")
             steps = (*steps, step.model_copy(update={"began": began}))
-        reduced = {n: size for n, size in enumerate(sizes) if size < len(shards[n])}
+        reduced = {n: size for n, size in enumerate(sizes) if size < max(len(shards[n]), 1)}
         return {"shards": step.shards, "inputs": step.inputs, "steps": steps, "reduced": reduced}

@@ -27,7 +27,7 @@ def auto_precisions(
     plan: Plan, results: Results, choose: Callable[[ModelInfo], str]
 ) -> dict[str, str]:
     """By model. A study that has begun keeps its own, even if its study.json is lost."""
-    if "auto" not in plan.job.precision:
+    if not (names := {name for name, precision, _ in plan.keys if precision == "auto"}):
         return {}
     if manifest := results.manifest():
         earlier = manifest.auto_precision
@@ -37,6 +37,7 @@ def auto_precisions(
     return {
         name: model.source.precision or earlier.get(name) or choose(model)
         for name, model in plan.models.items()
+        if name in names
     }
 
 

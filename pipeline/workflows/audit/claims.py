@@ -40,6 +40,11 @@ class StoredArm:
     results: Results
     progress: ArmProgress
     pairs: Callable[[], dict[str, Pair]]  # as the user gave them, by id
+    rows: ds.Dataset
+
+    @property
+    def has_token_prompts(self) -> bool:
+        return bool(self.rows.head(1, ["prompt_kind"])[0].to_pylist() == ["tokens"])
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,9 @@ def job_of(spec: ModelSpec, framing: Framing, **settings: Any) -> Job:
     return validated(Job, framing.model_dump() | {"models": [spec], **settings})
 
 
-def stored_claims(results: Results) -> Iterator[Claims]:
-    arms_progress = results.scan()
+def stored_claims(results: Results, arms: Iterable[Arm] | None = None) -> Iterator[Claims]:
+    """Of these arms, by default of all."""
+    arms_progress = results.scan(arms)
     tables = results.tables(arms_progress)
     by_id = cache(partial(_by_id, tables.get("pairs")))
     for progress in arms_progress:
@@ -94,8 +100,9 @@ def stored_claims(results: Results) -> Iterator[Claims]:
                 "Run the study again, which restores it."
             )
         own = [ds.field(name) == getattr(arm, name) for name in ("model", "precision", "method")]
-        claims = _READERS[arm.table](tables[arm.table].filter(own[0] & own[1] & own[2]))
-        stored = StoredArm(results, progress, partial(by_id, named))
+        rows = tables[arm.table].filter(own[0] & own[1] & own[2])
+        stored = StoredArm(results, progress, partial(by_id, named), rows)
+        claims = _READERS[arm.table](rows)
         if named.names:
             claims = _with_named_columns(claims, stored)
         if arm.table == "outcomes" and progress.unnamed:
@@ -147,7 +154,12 @@ def _of_explore(table: ds.Dataset) -> Iterator[Claim]:
         )
 
 
-_READERS = {"outcomes": _of_outcomes, "universal": _of_universal, "explore": _of_explore}
+_READERS = {
+    "outcomes": _of_outcomes,
+    "calibration": _of_outcomes,
+    "universal": _of_universal,
+    "explore": _of_explore,
+}
 
 
 def _rows(table: ds.Dataset, condition: ds.Expression) -> Iterator[dict[str, Any]]:

@@ -98,14 +98,19 @@ class Auditor:
             raise InputError("precision: give one.")
         described, precision = self._describe(spec, job), str(job.precision[0])
         own = arm.precision if arm else claims.precision
-        if own and not self._precision and not described.source.precision:
-            precision = own if own in (*DTYPES, "int8") else "auto"
+        if own and not self._precision:
+            precision = precision_for(described, own)
             check_precision(described, precision)
         if claims.stored and not self._name:
             _warn_of_changes(claims.stored, described)
         if claims.pairs:
             check_ids(claims.pairs, described.vocabulary, described.source.name)
         return described, precision
+
+
+def precision_for(model: ModelInfo, claimed: str) -> str:
+    """A claim's own, as far as this model can be run in it."""
+    return model.source.precision or (claimed if claimed in (*DTYPES, "int8") else "auto")
 
 
 def _at(model: str, revision: str) -> str:

@@ -1,6 +1,6 @@
 """What a study's next run would take, worked out with no weights, no Ray and nothing written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,8 +14,10 @@ from pipeline.search.method import Search
 from pipeline.settings.study import Study
 from pipeline.store.due import work_due
 from pipeline.store.manifest import Arm
+from pipeline.store.results import Results
 from pipeline.store.writer import preview
 from pipeline.workflows.driver import StoredUnits
+from pipeline.workflows.plan import Plan
 from pipeline.workflows.precision import auto_precisions, usual_precision
 from pipeline.workflows.study.run import checked
 
@@ -31,19 +33,21 @@ class Estimate:
 
 
 def estimate(study: Study) -> list[Estimate]:
-    """It goes through the very units of work that the run would hand out."""
     planner, results = checked(study)
-    plan, gpus = planner.plan(results), study.gpus_per_worker
+    return estimate_plan(planner.plan(results), planner.searches, results)
+
+
+def estimate_plan(plan: Plan, searches: Mapping[str, Search], results: Results) -> list[Estimate]:
+    """It goes through the very units of work that the run would hand out."""
+    gpus, trust = plan.job.gpus_per_worker, plan.job.trust_remote_code
     on_gpu = has_gpu() if gpus is None else gpus > 0
     manifest = plan.manifest(auto_precisions(plan, results, lambda m: usual_precision(m, on_gpu)))
     preview(results, manifest)
     units = StoredUnits(plan, results.scan(manifest.arms), results, lambda: on_gpu)
     due, estimates = units.shards_due(), []
     for index, arm in enumerate(manifest.arms):
-        model, search = plan.models[arm.model], planner.searches[arm.method].at(arm.depth)
-        size = weight_bytes(
-            model.config, arm.precision, trust_remote_code=study.trust_remote_code, on_gpu=on_gpu
-        )
+        model, search = plan.models[arm.model], searches[arm.method].at(arm.depth)
+        size = weight_bytes(model.config, arm.precision, trust_remote_code=trust, on_gpu=on_gpu)
         shards = [key for key in due if key.arm == index]
         built = (units.build(key) for shard in shards for key in units.units_of(shard))
         costs = [cost for unit in built for cost in _costs(unit, arm, search, model)]

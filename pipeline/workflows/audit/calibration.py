@@ -1,0 +1,131 @@
+"""`reach calibrate`: the search `exhaustive` at one token, on a sample of a study's states."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from pipeline.core.errors import InputError
+from pipeline.core.records import Pair
+from pipeline.methods.exhaustive import Exhaustive
+from pipeline.search.method import Search
+from pipeline.search.shard import search_shard
+from pipeline.store.due import Depth
+from pipeline.store.inputs import rows_by_shard, rows_by_state
+from pipeline.store.manifest import Arm, Sample
+from pipeline.store.results import Results
+from pipeline.store.writer import begun_arms
+from pipeline.workflows.audit.stored_study import StoredStudy
+from pipeline.workflows.plan import Experiment, Plan
+
+log = logging.getLogger(__name__)
+
+_TABLE, _DEPTH = "calibration", Depth(None, (1,))
+_LARGEST_SHARD = 1024  # Stored calibrations rely on it, as on the order of `_ranked_states`.
+
+
+class Calibration:
+    """It has an arm for each model, precision and set of limits that the study has."""
+
+    def __init__(self, results: Results, states: int, settings: dict[str, Any]) -> None:
+        self._study = study = StoredStudy(results, settings)
+        self._states, self._seed = states, study.shared["seed"]
+        self._arms = arms = [arm for arm in study.arms if arm.model in study.specs]
+        if held := sorted({arm.model for arm in study.arms} - study.specs.keys()):
+            problem = (
+                f"The model {held[0]!r} was in memory, and the results do not hold its weights. "
+                "For its miss rate, run the study again with methods='exhaustive' and lengths=[1]."
+            )
+            if not arms:
+                raise InputError(problem)
+            log.warning("%s", problem)
+        if not any(1 in arm.lengths for arm in arms):
+            log.warning("The study has no length 1, so no miss rate. Add 1 to its --lengths.")
+        self.job = study.job(study.specs.values())
+        self._models = {name: study.describe(spec) for name, spec in study.specs.items()}
+        self.searches = {_label(arm): self._search(arm) for arm in arms}
+
+    def plan(self, results: Results) -> Plan:
+        pairs, rows = self._study.pairs, self._study.searched_rows()
+        stored = results.scan(arm for arm in begun_arms(results) if arm.table == _TABLE)
+        samples = max((each.arm.samples for each in stored), key=len, default=())
+        asked = Sample(rows=max([rows, *(each.rows for each in samples)]), states=self._states)
+        samples += (asked,) * (asked not in samples)
+        ranked = _ranked_states(pairs, self._seed)
+        shards = _shards(pairs, ranked, samples)
+        # A state that has been begun is finished. Any other of an earlier sample is taken back.
+        begun = {row for each in stored for n in each.whole | each.damaged for row in shards[n]}
+        kept = {*_drawn(ranked, asked), *(state for state in ranked if begun.intersection(state))}
+        return Plan(
+            job=self.job,
+            table=_TABLE,
+            unit="pairs",
+            models=self._models,
+            experiments={label: _experiment(search) for label, search in self.searches.items()},
+            shards=lambda _: shards,
+            take=lambda rows: [pairs[row] for row in rows],
+            name_of=attrgetter("pair_id"),
+            shared=self._study.shared,
+            stored=stored,
+            withdrawn=frozenset(row for rows in shards for row in rows).difference(*kept),
+            samples=samples,
+            arms=[(arm.model, arm.precision, _label(arm)) for arm in self._arms],
+        )
+
+    def _search(self, arm: Arm) -> Search:
+        return Search(
+            "exhaustive",
+            _label(arm),
+            Exhaustive(),
+            _DEPTH,
+            goal=self._study.goal,
+            seed=self._seed,
+            echo=arm.limits["echo"],
+            overlap=arm.limits["overlap"],
+            typed_only=arm.shared["typed_only"],
+        )
+
+
+def _label(arm: Arm) -> str:
+    banned = [name for name, allowed in arm.limits.items() if not allowed]
+    return f"calibration, no {banned[-1]}" if banned else "calibration"
+
+
+def _experiment(search: Search) -> Experiment:
+    fixed = {"name": search.name, "echo": search.echo, "overlap": search.overlap}
+    provenance = {"method version": str(search.method.version)}
+    work = partial(search_shard, search)
+    return Experiment(search.method, fixed, work, depth=search.depth, provenance=provenance)
+
+
+def _ranked_states(pairs: Sequence[Pair], seed: int) -> list[tuple[int, ...]]:
+    """Each state's rows, in a random order that added pairs do not upset."""
+
+    def lot(rows: Sequence[int]) -> bytes:
+        return hashlib.sha256(f"calibration:{seed}:{pairs[rows[0]].pair_id}".encode()).digest()
+
+    return sorted(map(tuple, rows_by_state(pairs)), key=lot)
+
+
+def _drawn(ranked: Iterable[tuple[int, ...]], sample: Sample) -> list[tuple[int, ...]]:
+    return [rows for rows in ranked if rows[0] < sample.rows][: sample.states]
+
+
+def _shards(
+    pairs: Sequence[Pair], ranked: Sequence[tuple[int, ...]], samples: Iterable[Sample]
+) -> list[list[int]]:
+    """A shard is the pairs that one sample adds and that can share a sweep."""
+    shards: list[list[int]] = []
+    states: list[tuple[int, ...]] = []
+    for sample in samples:
+        states = list(dict.fromkeys([*states, *_drawn(ranked, sample)]))
+        placed, alike = {row for rows in shards for row in rows}, defaultdict(list)
+        for row in (row for rows in states for row in rows if row < sample.rows):
+            if row not in placed:
+                pair = pairs[row]
+                alike[tuple(pair.state_ids or ()) or pair.state, pair.cells].append(row)
+        shards += [s for rows in alike.values() for s in rows_by_shard([rows], _LARGEST_SHARD)]
+    return shards

@@ -1,0 +1,138 @@
+"""`reach transfer`: each arm's shortest token prompts, replayed under other models."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.core.errors import InputError
+from pipeline.core.settings import Settings
+from pipeline.engine.requests import Parallel, Steps
+from pipeline.goals.goal import Goal
+from pipeline.models.source import check_precision
+from pipeline.runtime.runtime import Runtime
+from pipeline.search.rows import Row
+from pipeline.store.manifest import Arm
+from pipeline.store.results import Results
+from pipeline.store.schema import TRANSFER
+from pipeline.store.shard_state import ShardState
+from pipeline.workflows.audit.claims import Claim
+from pipeline.workflows.audit.replay import precision_for, replay_claims
+from pipeline.workflows.audit.stored_study import StoredStudy
+from pipeline.workflows.plan import Experiment, Plan
+
+log = logging.getLogger(__name__)
+
+_SHARD_SIZE = 64  # of the study's pairs. Stored transfers rely on it.
+
+
+class Transfer:
+    """It has an arm for each of the study's arms, the sources, under each other model."""
+
+    def __init__(
+        self,
+        results: Results,
+        models: Sequence[str],
+        precisions: str,
+        settings: dict[str, Any],
+    ) -> None:
+        self._study = study = StoredStudy(results, settings)
+        if not models:
+            for name in dict.fromkeys(a.model for a in study.arms if a.model not in study.specs):
+                log.warning("%s was in memory. To replay under it, give a copy as --model.", name)
+        specs = [study.specs.get(name, name) for name in dict.fromkeys(models or study.specs)]
+        if not specs:
+            raise InputError("The study has no stored model to replay under. Give one as --model.")
+        self.job = study.job(specs, precision=precisions or "auto")
+        self._named_precisions = self.job.precision if precisions else ()
+        self._models = {spec.name: study.describe(spec) for spec in self.job.models}
+
+        self._claims: list[Claim] = []
+        self._experiments: dict[str, Experiment] = {}
+        self._arms: list[tuple[str, str, str]] = []
+        places = {pair.pair_id: row for row, pair in enumerate(study.pairs)}
+        for source, claims in zip(study.arms, study.claims, strict=True):
+            self._add(source, [claim for claim in claims if claim.prompt_ids], places)
+        if not self._claims:
+            raise InputError(f"{results.root.name} holds no token prompt that reaches a pair.")
+        if not self._arms:
+            raise InputError(
+                "The prompts were found under that very model and precision, and the study has no "
+                "other. Name another with --model or --precision."
+            )
+
+    def plan(self, results: Results) -> Plan:
+        def is_stale(arm: Arm, shard: int) -> bool:
+            """A study that goes on finds further prompts, and shorter ones."""
+            file, rows = results.shard_file(arm.file(shard)), plan.shards_of(arm.method, arm.depth)
+            stored = file.read("pair_id", "prompt_ids").to_pylist() if file else []
+            now = {claim.pair.pair_id: claim.prompt_ids for claim in plan.take(rows[shard])}
+            return now != {row["pair_id"]: row["prompt_ids"] for row in stored}
+
+        plan = Plan(
+            job=self.job,
+            table="transfer",
+            unit="prompts",
+            models=self._models,
+            experiments=self._experiments,
+            shards=lambda _: [],
+            take=lambda rows: [self._claims[row] for row in rows],
+            name_of=attrgetter("pair.pair_id"),
+            shared=self._study.shared,
+            arms=sorted(self._arms, key=lambda arm: (list(self._models).index(arm[0]), arm[1])),
+            is_stale=is_stale,
+        )
+        return plan
+
+    def _add(self, source: Arm, claims: list[Claim], places: dict[str, int]) -> None:
+        """A pair's place in the study decides its shard, so that other pairs' news leave it be."""
+        if not claims:
+            return
+        numbers = [places[claim.pair.pair_id] // _SHARD_SIZE for claim in claims]
+        shards: list[list[int]] = [[] for _ in range(max(numbers) + 1)]
+        for row, number in enumerate(numbers, len(self._claims)):
+            shards[number].append(row)
+        self._claims += claims
+        own = {"source": source.model, "source_precision": source.precision}
+        own["method"] = source.method
+        label, work = ", ".join(own.values()), partial(transfer_shard, self._study.goal, own)
+        self._experiments[label] = Experiment(Settings(), {}, work, shards=shards)
+        self._arms += [
+            (name, precision, label)
+            for name in self._models
+            for precision in self._precisions(name, source)
+            if (name, precision) != (source.model, source.precision)
+        ]
+
+    def _precisions(self, name: str, source: Arm) -> Sequence[str]:
+        """Those named, or else those that the study has for that model, or else the source's."""
+        model = self._models[name]
+        stored = [arm.precision for arm in self._study.arms if arm.model == name]
+        precisions = self._named_precisions or stored or [precision_for(model, source.precision)]
+        for precision in precisions:
+            check_precision(model, precision)
+        return precisions
+
+
+def transfer_shard(
+    goal: Goal, source: Row, runtime: Runtime, claims: Sequence[Claim], shard: ShardState
+) -> Steps[dict[str, pa.Table]]:
+    """Each pair is also replayed with no prompt, which this model may not need."""
+    blank = [replace(claim, prompt="", prompt_ids=[]) for claim in claims]
+    replay = partial(replay_claims, goal, source["source"], runtime)
+    tables = yield Parallel([replay(claims, shard), replay(blank, shard)])
+    prompted, unprompted = (each["replays"].to_pylist() for each in tables)
+    rows = [
+        vars(claim.pair)
+        | row
+        | source
+        | {"goal": goal.name, "prompt": claim.prompt, "prompt_ids": claim.prompt_ids}
+        | {"needs_prompt": None if base["error"] else not base["holds"]}
+        | {"error": row["error"] or base["error"]}
+        for claim, row, base in zip(claims, prompted, unprompted, strict=True)
+    ]
+    return {"transfer": pa.Table.from_pylist(rows, TRANSFER)}
