@@ -10,7 +10,7 @@ from pipeline.analysis.rows import Row
 Axis: TypeAlias = tuple[str, str]  # a column, and its label
 Name: TypeAlias = Callable[[Row], str]  # Rows with the same name are drawn together.
 
-MOST_LINES, MOST_PANELS = 16, 12  # in one figure
+MOST_LINES, MOST_PANELS = 16, 24  # in one figure
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Lines:
     ordered: str | None = None  # a column by which the lines are ordered, and coloured on a scale
     dashed: str | None = None  # the name of a line that sums up the others, and may lie on one
     baseline: str | None = None  # what to call each line's first value, which is drawn across
-    x_names: Name | None = None  # for ticks at the points themselves
+    joined: Name | None = None  # if each line is one point: those of one name are joined
     columns: int | None = None  # of panels, if their order calls for a number
 
 
@@ -107,3 +107,4 @@ class Section:
     table: list[Row] = field(default_factory=list)
     table_caption: str = ""
     table_name: str | None = None  # of its files, if it is also saved as LaTeX and Markdown
+    folded: bool = False  # until the reader opens it

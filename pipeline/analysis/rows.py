@@ -1,8 +1,8 @@
 """The rows behind a chart: how they are fetched, grouped and named."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,23 @@ Row: TypeAlias = dict[str, Any]
 ArmKey: TypeAlias = tuple[str, str, str]
 
 ARM = "model, precision, method"  # the columns that name an arm
+FIELDS = tuple(ARM.split(", "))
+
+
+class Named(str):
+    """A stored name that carries how it is shown. Keys, queries and CSV files see only the name."""
+
+    label: str
+    look: dict[str, Any]  # of a model: its `colour`, `marker`, `family` and that family's `hue`
+
+    def __new__(cls, name: str, label: str, **look: Any) -> Self:
+        named = super().__new__(cls, name)
+        named.label, named.look = label, look
+        return named
+
+
+def label_of(name: Any) -> Any:
+    return name.label if isinstance(name, Named) else name
 
 
 class Database:
@@ -22,14 +39,21 @@ class Database:
     def __init__(self, connection: "duckdb.DuckDBPyConnection", arms: list[ArmKey]) -> None:
         self._connection = connection
         self._places = {arm: place for place, arm in enumerate(dict.fromkeys(arms))}
+        self.names: Mapping[str, Mapping[str, Named]] = {}  # by column and stored name
+
+    def table(self, sql: str, *values: Any) -> pa.Table:
+        return pa.table(self._connection.sql(sql, params=list(values) or None))
 
     def rows(self, sql: str, *values: Any) -> list[Row]:
-        """Arms come in the study's order, so that each keeps its colour from figure to figure."""
-        table = pa.table(self._connection.sql(sql, params=list(values) or None))
-        rows: list[Row] = table.to_pylist()
-        if {"model", "precision", "method"} <= set(table.column_names):
+        """Arms come in the study's order."""
+        table = self.table(sql, *values)
+        rows: list[Row] = list(map(self.named, table.to_pylist()))
+        if set(FIELDS) <= set(table.column_names):
             rows.sort(key=lambda row: self._places.get(arm_of(row), len(self._places)))
         return rows
+
+    def named(self, row: Row) -> Row:
+        return row | {n: own.get(row[n], row[n]) for n, own in self.names.items() if n in row}
 
 
 def grouped(rows: list[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
@@ -50,11 +74,20 @@ def short_names(models: Iterable[str]) -> dict[str, str]:
     return {model: name if counts[name] == 1 else model for model, name in last.items()}
 
 
-def arm_namer(rows: list[Row]) -> Callable[[Row], str]:
-    """Names an arm by as little as tells it from the others among these rows."""
-    short = short_names(row["model"] for row in rows)
-    keys = [key for key in ARM.split(", ") if len({row[key] for row in rows}) > 1] or ["model"]
-    return lambda row: ", ".join(short[row[key]] if key == "model" else row[key] for key in keys)
+def arm_namer(rows: list[Row], *fields: str) -> Callable[[Row], str]:
+    """Names an arm, or some `fields` of it, by as little as tells it apart among these rows.
+
+    A model that has only the first row's precision goes without it.
+    """
+    fields = fields or FIELDS
+    keys = [key for key in fields if len({row[key] for row in rows}) > 1] or [fields[0]]
+    marked = {row["model"] for row in rows if row["precision"] != rows[0]["precision"]}
+
+    def name(row: Row) -> str:
+        own = [key for key in keys if key != "precision" or row["model"] in marked] or keys
+        return ", ".join(label_of(row[key]) for key in own)
+
+    return name
 
 
 def thin_rows(rows: list[Row], most: int) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The commands that read results: `reach query`, `report`, and `status`, which ends every run."""
+"""`reach query`, `report` and `status`, which read results, and what a run prints as it ends."""
 
 import logging
 from collections import Counter
@@ -9,13 +9,17 @@ import typer
 
 from pipeline.analysis import charts
 from pipeline.analysis import query as analysis
+from pipeline.analysis.rows import FIELDS, Row
 from pipeline.analysis.views import UNIVERSAL_SUMMARY
 from pipeline.cli.output import Format, print_rows, print_table
 from pipeline.core.files import StoragePath
-from pipeline.core.text import Numeral, printable
+from pipeline.core.text import printable
 from pipeline.goals.registry import goal_in
+from pipeline.report import summary
 from pipeline.report.page import write_report
-from pipeline.report.wording import budget_cell
+from pipeline.report.study import Choices, headlines, opened
+from pipeline.report.tables import with_interval
+from pipeline.report.wording import percent
 from pipeline.store.activity import Activity, read_activity
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
@@ -63,6 +67,17 @@ def report(
         str | None,
         typer.Option(metavar="COLUMN", help="Split the curves by a column of the pairs."),
     ] = None,
+    renames: Annotated[
+        list[str] | None,
+        typer.Option("--rename", metavar="OLD=NEW", help="Of a model or a method. Repeatable."),
+    ] = None,
+    epsilon: Annotated[
+        bool, typer.Option("--epsilon", help="Show ε, the share not reached.")
+    ] = False,
+    log_axis: Annotated[bool, typer.Option("--log", help="Show ε on a log axis.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Add the figures that are left out by default.")
+    ] = False,
     width: Annotated[
         float, typer.Option(metavar="INCHES", help="Of each figure.", callback=_inches)
     ] = charts.Output.width,
@@ -84,23 +99,29 @@ def report(
     """
     output = charts.Output(width, height, tuple(dict.fromkeys(formats or charts.Output.formats)))
     folder = StoragePath.of(out) if out else None
-    page = write_report(Results.open(results), models or (), methods or (), by, output, folder)
+    choices = Choices(models or (), methods or (), renames or (), by, epsilon, log_axis, everything)
+    page = write_report(Results.open(results), choices, output, folder)
     print(printable(page.name))
 
 
 def status(results: ResultsArgument) -> None:
     """Check every shard of a study, and show the curve so far and how its run is going."""
-    opened = Results.open(results)
-    conclude(opened, opened.scan())
+    folder = Results.open(results)
+    conclude(folder, folder.scan(), in_full=True)
 
 
-def conclude(results: Results, arms_progress: list[ArmProgress]) -> None:
-    """Prints what each table comes to and what is lacking, and exits with 1 if anything is."""
+def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: bool = False) -> None:
+    """Prints what each table comes to and what is lacking, and exits with 1 if anything is.
+
+    `in_full` adds what made the shards, and whether a driver is running.
+    """
     if arms := [progress for progress in arms_progress if progress.arm.table == "outcomes"]:
         _print_curves(arms)
+        _print_headlines(results, arms)
     if tables := [s.arm.table for s in arms_progress if s.arm.table != "outcomes" and s.whole]:
         results.root.retrying(lambda: _print_summaries(results, tables))
-    _print_provenance(arms_progress)
+    if in_full:
+        _print_provenance(arms_progress)
     total = sum(progress.arm.shards for progress in arms_progress)
     done = total - sum(len(progress.missing) for progress in arms_progress)
     folder = results.root.path if results.root.is_local else results.root.name
@@ -109,9 +130,9 @@ def conclude(results: Results, arms_progress: list[ArmProgress]) -> None:
         print(f"The report is {printable(folder.rstrip('/'))}/report.html")
     last, alive = read_activity(results) or (None, False)
     is_complete = all(progress.complete for progress in arms_progress)
-    if is_complete and not alive:  # A driver that could not sign off may have left its activity.
+    if in_full and is_complete and not alive:  # A driver may have been unable to sign off.
         print("The study is complete. No driver is running.")
-    else:
+    elif in_full:
         print(printable(_driver_in_words(last, alive)))
 
     results.warn_of_damage(arms_progress)
@@ -160,26 +181,35 @@ def _print_curves(arms: list[ArmProgress]) -> None:
     print(f"Share of pairs reached with a prompt of at most k tokens{asked}:\n")
     names = ["model", "precision", "method", "pairs", *(f"k={k}" for k in lengths)]
     rows = (_curve(progress, lengths) for progress in arms)
-    print_rows([*names, "passes/pair", "budget", "echo", "typed"], rows)
+    print_rows(names, rows)
     if all(progress.is_exact for progress in arms):
-        print("\nEvery pair is reached or proven unreachable, so each share is exact.")
+        print("\nEvery pair is reached or proven unreachable, so each share is exact.\n")
     else:
-        bounds = "each share is a lower bound, and ε = 1 - share an upper bound"
-        print(f"\nA search may miss a prompt, so {bounds}.")
-    print("Of the prompts found, `echo` repeat the target, and `typed` also work as text.\n")
+        print("\nA search may miss a prompt, so each share is a lower bound.\n")
 
 
 def _curve(progress: ArmProgress, lengths: list[int]) -> list[object]:
     arm, tally = progress.arm, progress.tally
-    figures = [_share(tally.reached[k], tally.pairs[k], 1) for k in lengths]
-    figures.append(f"{tally.passes / tally.inputs:,.0f}" if tally.inputs else "-")
-    figures.append("none" if arm.budget is None else budget_cell(arm.budget, progress.most_given))
-    figures += [_share(tally.successes[n], tally.successes["all"], 0) for n in ("echo", "typed")]
-    return [arm.model, arm.precision, arm.method, tally.inputs, *map(Numeral, figures)]
+    shares = (tally.reached[k] / tally.pairs[k] if tally.pairs[k] else None for k in lengths)
+    return [arm.model, arm.precision, arm.method, tally.inputs, *map(percent, shares)]
 
 
-def _share(part: int, whole: int, digits: int) -> str:
-    return f"{part / whole:.{digits}%}" if whole else "-"
+def _print_headlines(results: Results, arms: list[ArmProgress]) -> None:
+    def fetch() -> list[Row]:
+        with opened(results.tables(arms, quietly=True), arms) as database:
+            return [
+                dict(zip(FIELDS, key, strict=True))
+                | {name: with_interval(text) for name, text in summary.headline_cells(row).items()}
+                | summary.cost_cells(row)
+                | summary.prompt_cells(row)
+                for key, row in headlines(database, arms).items()
+            ]
+
+    if rows := results.root.retrying(fetch):
+        rows = summary.without_blanks(rows)
+        print_rows(list(rows[0]), (list(row.values()) for row in rows))
+        glosses = (text for name, text in summary.GLOSSES.items() if name in rows[0])
+        print("", *(text.format(missed="the longest k + 1") for text in glosses), "", sep="\n")
 
 
 def _print_summaries(results: Results, names: list[str]) -> None:

@@ -16,8 +16,6 @@ from pipeline.core.text import printable
 
 log = logging.getLogger(__name__)
 
-# Okabe and Ito's, which readers with any colour vision can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _COLUMNS = {3: 3, 4: 2, 5: 3, 6: 3, 9: 3}  # for so many panels, to leave few gaps
 _NARROWEST_PANEL = 1.5  # inches
 _LEAST_SHARE = 0.55  # of its natural height, to which a figure can be squeezed
@@ -41,8 +39,10 @@ def style(width: float) -> Any:
         "axes.grid": True,
         "axes.axisbelow": True,
         "grid.color": "#e8e8e8",
-        "lines.linewidth": 1.3,
-        "lines.markersize": 3.5,
+        "lines.linewidth": 1.2,
+        "lines.markersize": 3.2,
+        "lines.markeredgewidth": 0.8,
+        "lines.scale_dashes": False,
         "pdf.fonttype": 42,  # journals refuse Type 3
         "svg.hashsalt": "",  # for the same file each time
     }
@@ -64,11 +64,11 @@ class Canvas:
     ) -> dict[Axes, list[Row]]:
         """A panel for each title, with its rows. They stand in `grid`, which may end in gaps."""
         titles = dict(islice(grouped(rows, title).items(), MOST_PANELS))
-        count = len(titles)
+        self.titles, count = set(titles), len(titles)
         fitting = max(int(self.width / _NARROWEST_PANEL), 1)
         columns = min(columns or min(_COLUMNS.get(count, 4), fitting), count)
         down, self.panel_width = -(-count // columns), self.width / columns
-        height = min(max(0.75 * self.panel_width, 1.5), 2.6)
+        height = min(max(0.75 * self.panel_width, 1.5), 2.6 if down == 1 else 1.95)
         self.add_height(squeezable=down * height, fixed=0.45 + 0.3 * (down == 1))
         self.grid = self.figure.subplots(down, columns, sharex=shared, sharey=shared, squeeze=False)
         panels = list(self.grid.flat[:count])
@@ -97,7 +97,7 @@ class Canvas:
         last, room = self.grid[-1, -1], int(15.5 * self.width)  # in characters
         artists, labels = list(handles.values()), [legible(name, room - 10) for name in handles]
         longest = max(map(len, labels))
-        if not last.axison and len(labels) <= 7 and longest + 5 <= 14 * self.panel_width:
+        if not last.axison and len(labels) <= 7 and longest + 5 <= 15 * self.panel_width:
             last.legend(artists, labels, loc="center").set_in_layout(False)
             return
         rows = -(-len(labels) // max(room // (longest + 7), 1))

@@ -8,24 +8,25 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-import scipy
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
+from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import offset_copy
 
 from pipeline.analysis import charts
 from pipeline.analysis.charts import MOST_LINES, Chart, Format, Lines
-from pipeline.analysis.rows import Row, grouped
+from pipeline.analysis.rows import Named, Row, grouped
 from pipeline.core.text import abbreviated, visible
-from pipeline.report.canvas import COLOURS, Canvas, legible, style
+from pipeline.report.canvas import Canvas, legible, style
+from pipeline.report.names import HUES, MARKERS
 
-_MARKERS, _MOST_MARKERS = ["o", "s", "D", "^", "v"], 20
+_COLOURS = [middle for _, middle, _ in HUES]
+_DASHES = ("-", (0, (3.5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))  # for the lines of one model
+_MOST_MARKERS = 20  # on one line
 _MOST_BANDS = 3  # More would blur into one, and are drawn as bars.
 _MOST_BARS = 12  # on one line
-_BAR_GAP, _MOST_SHIFT = 1.3, 8  # points between the bars of neighbouring lines, and of all
-_NAME_GAP = 0.17  # inches between the names along an axis
+_BAR_GAP = 1.6  # points between the bars of neighbouring lines
+_BARS_SHARE = 0.62  # of the room between two values of x, which their bars may take
 _GRID_COLUMNS = 8  # the last positions of a text
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -49,112 +50,115 @@ def render(chart: Chart) -> dict[str, bytes]:
 
 def _draw_lines(canvas: Canvas, plot: Lines) -> None:
     panels = canvas.panels(plot.rows, plot.panel, columns=plot.columns)
-    titles = {plot.panel(rows[0]) for rows in panels.values()}
-    shown = [row for row in plot.rows if plot.panel(row) in titles]
+    shown = [row for row in plot.rows if plot.panel(row) in canvas.titles]
     if plot.ordered:
         shown.sort(key=itemgetter(plot.ordered))
-    styles = _styles(plot, list(grouped(shown, plot.line))[:MOST_LINES])
-    handles: dict[str, Any] = {}
+    styles = _styles(plot, dict(list(grouped(shown, plot.line).items())[:MOST_LINES]))
     for axes, rows in panels.items():
-        handles |= _draw_panel(canvas, axes, plot, rows, styles)
-    _scale(canvas, plot, whole=all(isinstance(row[plot.x[0]], int) for row in shown))
+        _draw_panel(canvas, axes, plot, rows, styles)
+    _scale(canvas, plot, shown)
     canvas.label(plot.x[1], plot.y[1])
-    if plot.x_names:
-        _name_points(canvas, list(panels), sorted({(r[plot.x[0]], plot.x_names(r)) for r in shown}))
-    legend = {name: handles[name] for name in styles}
+    legend = {name: Line2D([], [], **style) for name, style in styles.items()}
     if plot.baseline:
         legend[plot.baseline] = Line2D([], [], color="grey", linestyle=":")
     canvas.legend(legend)
 
 
-def _styles(plot: Lines, names: list[str]) -> dict[str, dict[str, Any]]:
-    scale = mpl.colormaps["viridis"](np.linspace(0, 0.85, len(names)))
+def _styles(plot: Lines, lines: dict[str, list[Row]]) -> dict[str, dict[str, Any]]:
+    """A line that stands for a model has that model's colour. Other lines keep clear of those."""
+    own = {name: rows for name, rows in lines.items() if name != plot.dashed}
+    models = {name: list(grouped(rows, lambda row: row.get("model"))) for name, rows in own.items()}
+    firsts = [each[0] for each in models.values()]
+    hues = {m.look["hue"] for each in models.values() for m in each if isinstance(m, Named)}
+    styles: list[dict[str, Any]]
+    if plot.ordered:
+        scale = mpl.colormaps["viridis"](np.linspace(0, 0.85, len(own)))
+        styles = [{"color": c, "marker": m} for c, m in zip(scale, cycle(MARKERS), strict=False)]
+    elif hues and max(map(len, models.values())) == 1 and len(set(firsts)) >= min(len(own), 2):
+        styles = [_model_style(model, firsts[:at].count(model)) for at, model in enumerate(firsts)]
+    else:
+        is_alone = len({model for each in models.values() for model in each}) == 1
+        order = sorted(range(len(HUES)), key=lambda hue: (hue in hues) != is_alone)
+        looks = zip(own, cycle(order), cycle(MARKERS), strict=False)
+        styles = [{"color": _COLOURS[hue], "marker": marker} for _, hue, marker in looks]
     longest = max(map(len, grouped(plot.rows, lambda r: (plot.panel(r), plot.line(r))).values()))
-    markers = _MARKERS if longest <= _MOST_MARKERS else [""]
-    looks = zip(names, cycle(scale if plot.ordered else COLOURS), cycle(markers), strict=False)
-    dashed = {"color": "black", "marker": None, "linestyle": "--", "zorder": 3}
-    return {
-        name: dashed if name == plot.dashed else {"color": colour, "marker": marker}
-        for name, colour, marker in looks
-    }
+    bare: dict[str, Any] = {"marker": ""} if longest > _MOST_MARKERS else {}
+    bare |= {"linestyle": "", "markersize": 4.4} if plot.joined else {}
+    named = {name: style | bare for name, style in zip(own, styles, strict=True)}
+    dashed = {"color": "black", "linestyle": "--", "zorder": 3}
+    return {name: named.get(name, dashed) for name in lines}
+
+
+def _model_style(model: Named, variant: int) -> dict[str, Any]:
+    """A model's second line in a figure, as in another precision, is dashed and hollow."""
+    style = {"color": model.look["colour"], "marker": model.look["marker"]}
+    hollow = {"markerfacecolor": "white"} if variant else {}
+    return style | hollow | {"linestyle": _DASHES[variant % len(_DASHES)]}
 
 
 def _draw_panel(
     canvas: Canvas, axes: Axes, plot: Lines, rows: list[Row], styles: dict[str, dict[str, Any]]
-) -> dict[str, Line2D]:
-    lines = {name: points for name, points in grouped(rows, plot.line).items() if name in styles}
-    has_bands = len(styles) <= _MOST_BANDS and not plot.x_names
-    has_intervals, handles = f"{plot.y[0]}_low" in rows[0], {}
-    for at, (name, unsorted) in enumerate(lines.items()):
-        points, style = sorted(unsorted, key=lambda row: row[plot.x[0]]), styles[name]
-        xs, ys = _column(points, plot.x[0]), _column(points, plot.y[0])
-        (line,) = axes.plot(xs, ys, drawstyle="steps-post" if plot.steps else "default", **style)
-        handles[name] = line
+) -> None:
+    x, y = plot.x[0], plot.y[0]
+    rows = sorted(rows, key=itemgetter(x))
+    by_name = grouped(rows, plot.line)
+    lines = {name: by_name[name] for name in styles if name in by_name}
+    places = len(grouped(rows, itemgetter(x)))
+    has_bands = (len(styles) <= _MOST_BANDS or plot.ordered) and places > 1 and not plot.joined
+    for points in grouped(rows, plot.joined).values() if plot.joined else ():
+        axes.plot(_column(points, x), _column(points, y), color="#b8b8b8", linewidth=0.9, zorder=1)
+    for name, points in lines.items():
+        xs, ys, style = _column(points, x), _column(points, y), styles[name]
+        drawn = axes.plot(xs, ys, drawstyle="steps-post" if plot.steps else "default", **style)
         if plot.baseline:
             axes.axhline(ys[0], color=style["color"], linestyle=":", linewidth=1)
-        if has_intervals and name != plot.dashed:
-            ends = _draw_intervals(axes, plot, points, style["color"], as_band=has_bands)
-            if not has_bands and not plot.x_names:  # Side by side, or bars would hide each other.
-                shift = min(_BAR_GAP, _MOST_SHIFT / len(lines)) * (at - (len(lines) - 1) / 2)
-                beside = offset_copy(axes.transData, canvas.figure, shift, 0, "points")
-                line.set_transform(beside)
-                ends.set_transform(beside)
+        if f"{y}_low" not in points[0] or name == plot.dashed:
+            continue
+        low, high = _column(points, f"{y}_low"), _column(points, f"{y}_high")
+        if has_bands:
+            axes.fill_between(xs, low, high, color=style["color"], alpha=0.13, linewidth=0)
+            continue
+        some = slice(None, None, -(-len(points) // _MOST_BARS))
+        bars = axes.vlines(xs[some], low[some], high[some], style["color"], alpha=0.6, lw=0.7)
+        # Side by side, or the bars at one x would hide each other.
+        beside = [n for n in lines if not plot.joined or lines[n][0][x] == points[0][x]]
+        room = 72 * (canvas.panel_width - 0.4) / min(places, _MOST_BARS)
+        gap = 3 * _BAR_GAP if plot.joined else min(_BAR_GAP, _BARS_SHARE * room / len(beside))
+        shift = gap * (beside.index(name) - (len(beside) - 1) / 2)
+        for artist in (*drawn, bars):
+            artist.set_transform(offset_copy(axes.transData, canvas.figure, shift, 0, "points"))
     if plot.level is not None:
         axes.axhline(plot.level, color="grey", linewidth=0.8)
-    return handles
 
 
-def _draw_intervals(
-    axes: Axes, plot: Lines, points: list[Row], colour: Any, *, as_band: bool
-) -> Artist:
-    xs = _column(points, plot.x[0])
-    low, high = _column(points, f"{plot.y[0]}_low"), _column(points, f"{plot.y[0]}_high")
-    if as_band and len(points) > 1:
-        return axes.fill_between(xs, low, high, color=colour, alpha=0.13, linewidth=0)
-    some = slice(None, None, -(-len(points) // _MOST_BARS))
-    return axes.vlines(xs[some], low[some], high[some], color=colour, alpha=0.4, linewidth=0.8)
-
-
-def _name_points(canvas: Canvas, panels: list[Axes], named: list[tuple[float, str]]) -> None:
-    """Ticks at the points, with their names moved apart as far as they need, on leading lines."""
-    first, labels = panels[0], [legible(name, 36) for _, name in named]
-    xs = np.array([x for x, _ in named], float)
-    to_axes = first.transScale + first.transLimits
-    first.autoscale_view()
-    first.set_autoscalex_on(False)
-    true = to_axes.transform(np.c_[xs, np.zeros_like(xs)])[:, 0]
-    gaps = np.arange(len(xs)) * min(_NAME_GAP / (canvas.panel_width - 0.35), 1 / len(xs))
-    moved = scipy.optimize.isotonic_regression(true - gaps).x.clip(0.01, 0.99 - gaps[-1]) + gaps
-    ticks = to_axes.inverted().transform(np.c_[moved, np.zeros_like(xs)])[:, 0]
-    for axes in panels:
-        axes.set_xticks(ticks, labels, rotation=90)
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.tick_params(axis="x", length=0, pad=8, labelbottom=axes in canvas.grid[-1])
-        axes.grid(False, axis="x")
-        for x, place in zip(true, moved, strict=True):
-            axes.plot([x, x], [0, 1], color="#e8e8e8", lw=0.8, zorder=0, transform=axes.transAxes)
-            if axes in canvas.grid[-1]:
-                below = offset_copy(axes.transAxes, canvas.figure, 0, -6, "points")
-                line = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 0}
-                axes.annotate("", (x, 0), (place, 0), axes.transAxes, below, arrowprops=line)
-    canvas.add_height(fixed=0.062 * max(map(len, labels)))
-
-
-def _scale(canvas: Canvas, plot: Lines, *, whole: bool) -> None:
+def _scale(canvas: Canvas, plot: Lines, rows: list[Row]) -> None:
     axes = canvas.grid[0, 0]  # The panels share their axes, so this sets them all.
-    if whole:
-        most = 6 if canvas.panel_width < 3 else 10
+    if all(isinstance(row[plot.x[0]], int) for row in rows):
+        most = 6 if canvas.panel_width < 3 else 12
         axes.locator_params("x", nbins=most, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-    for name, axis, is_log in (("x", axes.xaxis, plot.log_x), ("y", axes.yaxis, plot.log_y)):
+    if plot.log_x:
+        axes.set_xscale("log")
+    if plot.log_y:
+        axes.set_yscale("log", nonpositive="mask" if plot.share else "clip")
+    if plot.share and plot.log_y:
+        least = min((row[plot.y[0]] for row in rows if row[plot.y[0]]), default=0.1)
+        axes.set_ylim(least / 2, 1.1)
+    elif plot.share:
+        axes.set(ylim=(-0.03, 1.03), yticks=np.linspace(0, 1, 6))
+    for axis, is_log in ((axes.xaxis, plot.log_x), (axes.yaxis, plot.log_y)):
         if is_log:
-            axes.set(**{f"{name}scale": "log"})
             low, high = axis.get_view_interval()
-            within = (1.0,) if high > 100 * low else (1, 2, 5) if high > 4 * low else range(1, 10)
-            axis.set_major_locator(LogLocator(subs=tuple(within)))
+            is_narrow = axis is axes.xaxis and canvas.panel_width < 3
+            few = (1.0,) if high > 300 * low else (1, 3) if is_narrow else (1, 2, 5)
+            axis.set_major_locator(LogLocator(subs=few if high > 4 * low else range(1, 10)))
             axis.set_major_formatter(lambda value, _: abbreviated(value))
             axis.set_minor_formatter(NullFormatter())
     if plot.share:
-        axes.set(ylim=(-0.03, 1.03), yticks=np.linspace(0, 1, 6))
+        axes.yaxis.set_major_formatter(_percent)
+
+
+def _percent(share: float, _: object) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def _draw_heatmaps(canvas: Canvas, plot: charts.Heatmaps) -> None:
@@ -176,13 +180,14 @@ def _draw_heatmaps(canvas: Canvas, plot: charts.Heatmaps) -> None:
         step = next(n for n in (1, 2, 5, 10, 20, 50, 100, len(values)) if len(values) <= n * most)
         axis.set_ticks(range(0, len(values), step), [str(value) for value in values[::step]])
     canvas.label(plot.x[1], plot.y[1])
-    canvas.figure.colorbar(cells, ax=list(panels), label=plot.share[1], aspect=30, pad=0.02)
+    bar = canvas.figure.colorbar(cells, ax=list(panels), label=plot.share[1], aspect=30, pad=0.02)
+    bar.ax.yaxis.set_major_formatter(_percent)
 
 
 def _draw_histograms(canvas: Canvas, plot: charts.Histograms) -> None:
     handles = {}
     for axes, rows in canvas.panels(plot.rows, plot.panel, shared=False).items():
-        for colour, (name, bins) in zip(COLOURS, grouped(rows, plot.line).items(), strict=False):
+        for colour, (name, bins) in zip(_COLOURS, grouped(rows, plot.line).items(), strict=False):
             edges = [bins[0]["from"], *_column(bins, "to")]
             handles[name] = axes.stairs(_column(bins, "count"), edges, color=colour)
         axes.set(title="", xlabel=canvas.wrapped(plot.panel(rows[0])), ylabel="count")
@@ -193,7 +198,7 @@ def _draw_bars(canvas: Canvas, plot: charts.TokenBars) -> None:
     bars = range(len(plot.rows))
     canvas.add_height(squeezable=0.04 * len(bars) + 0.2, fixed=0.5 + 0.1 * len(bars))
     axes = canvas.figure.subplots()
-    axes.barh(bars, _column(plot.rows, plot.x[0]), color=COLOURS[0])
+    axes.barh(bars, _column(plot.rows, plot.x[0]), color=_COLOURS[0])
     axes.set_yticks(bars, [_token(row["token"], int(5 * canvas.width)) for row in plot.rows])
     axes.set(xlabel=plot.x[1], ylim=(len(bars) - 0.4, -0.6))
     axes.locator_params(axis="x", integer=True)

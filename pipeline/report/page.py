@@ -1,21 +1,23 @@
 """Writes report.html, and figures/ beside it."""
 
 import base64
+import hashlib
 import io
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from importlib.resources import files
 
 import jinja2
 
-from pipeline.analysis import query
 from pipeline.analysis.charts import Chart, Output, Section
-from pipeline.analysis.rows import Database, arm_of, short_names
+from pipeline.analysis.rows import Database, Row
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.core.files import StoragePath
 from pipeline.core.text import printable, write_csv
-from pipeline.report import curves, search, splits, summary
-from pipeline.report.study import StudyCurves
+from pipeline.report import browser, curves, search, splits, summary
+from pipeline.report.names import aliases, names_of
+from pipeline.report.study import Choices, StudyCurves, opened
 from pipeline.report.tables import as_latex, as_markdown, cell
 from pipeline.settings.study import Job
 from pipeline.store.atomic import write
@@ -26,24 +28,24 @@ from pipeline.workflows.probes.registry import PROBES
 
 log = logging.getLogger(__name__)
 
-_MEMORY = "700MB"  # for the database, which spills the rest to disk
 _MOST_ROWS = 200  # of a table on the page
-_USUAL_OUTPUT = Output()
+_USUAL_CHOICES, _USUAL_OUTPUT = Choices(), Output()
 
-# In the page's order. Each is given a study's curves, and yields a section if it has one to show.
+# In the page's order, but that folded ones come last. Each is given a study's curves, and yields a
+# section if it has one to show.
 STUDY_SECTIONS = (
     curves.main,
+    summary.overview,
     splits.by_column,
-    search.convergence,
-    splits.splits,
-    splits.target_length,
     curves.model_size,
     curves.soft_against_hard,
+    curves.table,
     curves.differences,
+    splits.splits,
+    splits.target_length,
     search.cost,
-    search.commonest_tokens,
-    search.examples,
 )
+_ON_REQUEST = (search.convergence, search.commonest_tokens)
 
 
 def report_after_run(results: Results, job: Job) -> None:
@@ -56,51 +58,60 @@ def report_after_run(results: Results, job: Job) -> None:
 
 def write_report(
     results: Results,
-    models: Sequence[str] = (),
-    methods: Sequence[str] = (),
-    by: str | None = None,
+    choices: Choices = _USUAL_CHOICES,
     output: Output = _USUAL_OUTPUT,
     folder: StoragePath | None = None,
 ) -> StoragePath:
-    """By default it shows all models and methods, and is written beside the results."""
+    """By default it is written beside the results."""
     manifest, folder = results.manifest(), folder or results.root
-    arms = _chosen(manifest.arms if manifest else (), models, methods)
+    every_arm = manifest.arms if manifest else ()
+    arms = _chosen(every_arm, choices.models, choices.methods)
     arms_progress = results.scan(arms)
     tables = results.tables(arms_progress, quietly=True)
-    if by is not None:
-        tables[splits.PAIR_GROUPS] = splits.pair_groups(tables, by)
-    with query.database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
-        database = Database(connection, [arm_of(vars(arm)) for arm in arms])
-        study = StudyCurves(database, arms_progress, by)
-        sections = [each for make in STUDY_SECTIONS if study.rows for each in make(study)]
+    if choices.by is not None:
+        tables[splits.PAIR_GROUPS] = splits.pair_groups(tables, choices.by)
+    with opened(tables, arms_progress) as database:
+        database.names = names_of(every_arm, _soft_methods(database, tables), choices.renames)
+        study = StudyCurves(database, arms_progress, choices)
+        makers = (*STUDY_SECTIONS, *_ON_REQUEST * choices.everything) if study.rows else ()
+        sections = [each for make in makers for each in make(study)]
         headline, lead = summary.opening(study) if study.rows else ("", "")
-        if "universal" in tables and (rows := database.rows("FROM curve_universal")):
-            sections.append(curves.universal(database, rows))
+        if "universal" in tables and (rows := study.ask_all("FROM curve_universal")):
+            sections.append(curves.universal(study, rows))
             if not headline:
                 headline, lead = summary.universal_opening(rows, arms_progress)
         sections += _other_sections(database, tables)
-        overview = curves.overview(study)
+        pairs = browser.sample(study, tables.get("pairs")) if study.rows else None
+    script = files(__package__).joinpath("browser.js").read_text("utf-8")
     page = _template().render(
         name=results.root.path.rsplit("/")[-1],
         headline=headline if sections else "No results have been stored yet.",
         lead=lead,
-        overview=overview,
         notes=list(dict.fromkeys(summary.notes(study, arms_progress))),
-        sections=[*sections, *summary.settings(arms, manifest)],
+        sections=[*sections, *summary.settings(study, arms, manifest)],
+        pairs=pairs,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         images=_save(sections, output, folder / "figures"),
         suffixes=[*map(str, output.formats), "csv"],
     )
+    if study.rows:
+        write(folder / "figures" / "summary.csv", _sheet(list(study.summary.values())))
     write(folder / REPORT, page.encode())
     return folder / REPORT
 
 
-def _chosen(arms: Collection[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
+def _soft_methods(database: Database, tables: Collection[str]) -> set[str]:
+    sources = {"outcomes": "internal.arms", "universal": "universal"}
+    sql = "SELECT DISTINCT method FROM {} WHERE prompt_kind = 'embeddings'".format
+    return {r["method"] for n in sources if n in tables for r in database.rows(sql(sources[n]))}
+
+
+def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
     """In the order in which they were named."""
-    short = short_names(arm.model for arm in arms)
-    aliases = {name: model for model, name in short.items()} | {m: m for m in short}
     is_chosen = bool(models or methods)
-    models = _named("model", models, aliases)
-    methods = _named("method", methods, {arm.method: arm.method for arm in arms})
+    models = _named("model", models, aliases(arms, "model"))
+    methods = _named("method", methods, aliases(arms, "method"))
     kept = [arm for arm in arms if arm.model in models and arm.method in methods]
     if arms and not kept:
         had = ", ".join(dict.fromkeys(arm.method for arm in arms if arm.model in models))
@@ -130,9 +141,9 @@ def _save(sections: list[Section], output: Output, folder: StoragePath) -> dict[
     """Writes the figures and the tables, and gives each figure's image by its name."""
     for section in sections:
         if name := section.table_name:
-            for suffix, form in (("tex", as_latex), ("md", as_markdown)):
-                text = form(section.table, section.table_caption)
-                write(folder / f"{name}.{suffix}", text.encode())
+            table, caption = section.table, section.table_caption
+            write(folder / f"{name}.tex", as_latex(table, caption, name).encode())
+            write(folder / f"{name}.md", as_markdown(table, caption).encode())
     charts = (replace(c, output=output) for section in sections for c in section.charts)
     return {chart.name: _save_chart(chart, folder) for chart in charts}
 
@@ -141,13 +152,17 @@ def _save_chart(chart: Chart, folder: StoragePath) -> str:
     """Writes the chart's files, and gives its image as an address that needs none of them."""
     from pipeline.report.drawing import render  # No other command should wait for matplotlib.
 
-    sheet = io.StringIO(newline="")
-    write_csv(sheet, list(chart.rows[0]), (list(row.values()) for row in chart.rows))
-    files = render(chart) | {"csv": sheet.getvalue().encode()}
-    for suffix, data in files.items():
+    forms = render(chart) | {"csv": _sheet(chart.rows)}
+    for suffix, data in forms.items():
         if suffix in (*chart.output.formats, "csv"):
             write(folder / f"{chart.name}.{suffix}", data)
-    return f"data:image/png;base64,{base64.b64encode(files['png']).decode()}"
+    return f"data:image/png;base64,{base64.b64encode(forms['png']).decode()}"
+
+
+def _sheet(rows: list[Row]) -> bytes:
+    sheet = io.StringIO(newline="")
+    write_csv(sheet, list(rows[0]), (list(row.values()) for row in rows))
+    return sheet.getvalue().encode()
 
 
 def _template() -> jinja2.Template:
@@ -159,4 +174,5 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("page.html", globals={"cell": cell, "most_rows": _MOST_ROWS})

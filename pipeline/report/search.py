@@ -1,16 +1,17 @@
 """The sections on the search: whether it converged, what it cost, and what it found."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from pipeline.analysis.charts import Chart, Lines, Section, TokenBars
-from pipeline.analysis.rows import ARM, Database, Row, arm_namer, arm_of, grouped, thin_rows
-from pipeline.report.study import StudyCurves, epsilon_lines, lines_and_panels, shortened
+from pipeline.analysis.rows import ARM, FIELDS, Database, Row, arm_namer, arm_of, grouped, thin_rows
+from pipeline.report.study import StudyCurves, lines_and_panels, shortened
 from pipeline.report.wording import k_axis, ranges
 
 _FEW_PASSES = 20  # a handful of gradients, which can show no plateau
 _MANY_GAINS = 0.01  # of the pairs
 _MOST_LENGTHS = 10  # of each arm, in a table or a figure
-_COLUMNS = (*ARM.split(", "), "k", "missed", "median_passes", "gained_late", "reading")
+_COLUMNS = (*FIELDS, "k", "missed", "median_passes", "gained_late", "reading")
 _SPENT = "passes", "passes spent on the pair"
 _FOUND = "reached AND prompt_kind = 'tokens' AND prompt_length > 0 AND {longest}"
 _STEPS_PER_DOUBLING = 4  # of the passes, in a trace
@@ -56,7 +57,7 @@ def convergence(study: StudyCurves) -> Iterator[Section]:
     )
     charts = [Chart("convergence", caption, rows, plot)] if missing else []
     text = _verdict(arms.get(study.first) or arms[arm_of(rows[0])])
-    yield Section("Convergence", text, charts, shortened(table), table_caption)
+    yield Section("Convergence", text, charts, shortened(table), table_caption, folded=True)
 
 
 def _verdict(rows: list[Row]) -> str:
@@ -72,25 +73,31 @@ def _verdict(rows: list[Row]) -> str:
 
 def cost(study: StudyCurves) -> Iterator[Section]:
     rows = study.ask_of_longest("FROM curve_by_passes WHERE {longest}")
-    rows.sort(key=lambda row: row["prompt_kind"], reverse=True)  # Tokens keep the curve's colours.
     lengths = {row["k"] for row in rows}
     line, panel = lines_and_panels(rows)
 
     def question(row: Row) -> str:
         """Arms share a panel only if they had as many tokens, or as many vectors."""
-        kind = ", soft prompts" * (row["prompt_kind"] == "embeddings")
+        kind = ", soft prompts" * (row["prompt_kind"] == "embeddings" and "soft" not in panel(row))
         return f"{panel(row)}{kind}" + (f", k = {row['k']}" if len(lengths) > 1 else "")
 
-    plot = epsilon_lines(rows, line, question, x=_SPENT, log_x=True, steps=True)
-    epsilon = f"ε({min(lengths)})" if len(lengths) == 1 else "ε at each method's longest k"
-    caption = f"{epsilon}, had each pair's search been cut off after so many passes."
+    doublings = [  # The view has a row only where a pair was gained.
+        row | {"passes": row["passes"] << step}
+        for own in grouped(rows, arm_of).values()
+        for row, after in zip_longest(own, own[1:])
+        for step in range((after["passes"] // row["passes"]).bit_length() - 1 if after else 1)
+    ]
+    plot = study.lines(doublings, line, question, x=_SPENT, log_x=True)
+    length = f"k = {min(lengths)}" if len(lengths) == 1 else "each method's longest k"
+    caption = f"At {length}, had each pair's search been cut off after so many passes."
     table = study.database.rows(
         """SELECT model, precision, method, round(sum(passes))::bigint AS passes,
             sum(passes) / count(*) FILTER (k = 0) AS "passes a pair", sum(seconds) AS seconds
         FROM internal.facts JOIN internal.arms USING (arm) GROUP BY ALL ORDER BY ALL"""
     )
     text = "A pass is one sequence through the model, and a gradient is three."
-    yield Section("Cost", text, [Chart("by_passes", caption, rows, plot)], shortened(table))
+    charts = [Chart("by_passes", caption, rows, plot)]
+    yield Section("Cost", text, charts, shortened(table), folded=True)
 
 
 def commonest_tokens(study: StudyCurves) -> Iterator[Section]:
@@ -102,18 +109,8 @@ def commonest_tokens(study: StudyCurves) -> Iterator[Section]:
     if rows:
         plot = TokenBars(rows, ("prompts", "prompts that hold the token"))
         caption = "Among the prompts that worked, over all models and methods."
-        yield Section("Commonest prompt tokens", charts=[Chart("tokens", caption, rows, plot)])
-
-
-def examples(study: StudyCurves) -> Iterator[Section]:
-    if table := study.ask_of_longest(
-        f"""SELECT prompt, state, target, prompt_length AS length,
-            split_part(model, '/', -1) AS model, method
-        FROM (FROM outcomes WHERE {_FOUND} LIMIT 5000) AS found
-        ORDER BY hash(pair_id, found.model, method), precision LIMIT 12"""
-    ):
-        text = "A sample of the prompts that worked. \N{OPEN BOX} is a space."
-        yield Section("Example prompts", text, table=table)
+        charts = [Chart("tokens", caption, rows, plot)]
+        yield Section("Commonest prompt tokens", charts=charts, folded=True)
 
 
 def progress(database: Database) -> Iterator[Section]:
@@ -133,7 +130,7 @@ def progress(database: Database) -> Iterator[Section]:
             "last value once its search ends, and ranks last until its search begins, so a line "
             "starts when more than half have begun."
         )
-        yield Section("Search progress", text, charts)
+        yield Section("Search progress", text, charts, folded=True)
 
 
 def _medians(database: Database, column: str, sign: int) -> list[Row]:

@@ -15,7 +15,7 @@ from pipeline.analysis.charts import MOST_LINES, Chart, Heatmaps, Section
 from pipeline.analysis.rows import ARM, ArmKey, Row, arm_namer, arm_of, grouped
 from pipeline.analysis.views import curve_of
 from pipeline.core.errors import InputError, suggest
-from pipeline.report.study import StudyCurves, epsilon_columns, epsilon_lines, shortened
+from pipeline.report.study import StudyCurves, shortened
 from pipeline.report.wording import RESTRICTIONS, counted, k_axis, percent, prompt_noun, restriction
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
@@ -31,29 +31,30 @@ _MOST_NUMBERS = 8  # More are cut at their quartiles.
 _EMPTY = "(empty)"
 _CAPTIONS = {
     "state_length": "By the state's length in tokens.",
-    "base_rank": "By the target's rank with no prompt. Rank 0 is the model's own choice.",
+    "base_rank": "By the target's rank with no prompt, where 0 is the model's own choice.",
     "base_loss": "By the loss with no prompt.",
 }
 
 
 def splits(study: StudyCurves) -> Iterator[Section]:
-    if study.tokens:
-        yield Section("Splits", charts=[*_banded(study), _counting(study)])
+    if study.tokens and (charts := [*_banded(study), *_counting(study)]):
+        yield Section("Splits", charts=charts, folded=True)
 
 
 def target_length(study: StudyCurves) -> Iterator[Section]:
     cells = study.ask(
-        f"""SELECT {ARM}, prompt_kind, target_length, k, pairs, 1 - epsilon AS share_reached
+        f"""SELECT {ARM}, prompt_kind, target_length, k, pairs, 1 - epsilon AS share_reached,
+            epsilon
         FROM curve_by_target_length"""
     )
     if len({row["target_length"] for row in cells}) < 2:
         return
     shown, which = _some_arms(study, cells, "target_length")
     x, y = k_axis(shown), ("target_length", "target tokens")
-    plot = Heatmaps(shown, x, y, ("share_reached", "share reached"), arm_namer(cells), _BAND)
+    plot = Heatmaps(shown, x, y, study.y, arm_namer(shown), _BAND)
     sizes = [row["pairs"] for row in cells if arm_of(row) == study.first and not row["k"]] or [0]
     caption = (
-        f"The share reached, by the target's length and k. A row of cells holds {min(sizes):,} to "
+        f"By the target's length and k. A row of cells holds {min(sizes):,} to "
         f"{max(sizes):,} pairs.{which}"
     )
     table = study.database.rows(
@@ -67,19 +68,31 @@ def target_length(study: StudyCurves) -> Iterator[Section]:
         table=shortened([row | {"compressed": percent(row["compressed"])} for row in table]),
         table_caption="Of the pairs that needed a prompt and got one. The ratio is the target's "
         "length over the shortest prompt's, and a pair is compressed if that is above 1.",
+        folded=True,
     )
 
 
 def _banded(study: StudyCurves) -> Iterator[Chart]:
+    """The loss says much what the rank says, so it is drawn only on request."""
+    everything = study.choices.everything
     for split, caption in _CAPTIONS.items():
+        if split == "base_loss" and not everything:
+            continue
         rows = study.ask(f"FROM curve_by_{split} WHERE prompt_kind = 'tokens'")
-        if len({row[split] for row in rows}) > 1:
-            shown, which = _some_arms(study, rows, split)
-            large = [row for row in shown if row["pairs"] >= _FEWEST_PAIRS]
-            if len(large) < len(shown) and len({row[split] for row in large}) > 1:
-                shown, which = large, f" Bands of under {_FEWEST_PAIRS} pairs are not drawn.{which}"
-            plot = epsilon_lines(shown, _BAND, arm_namer(rows), ordered=split)
+        kept = [r for own in grouped(rows, arm_of).values() for r in _telling(own, everything)]
+        shown, which = _some_arms(study, kept, split)
+        if len({row[split] for row in shown}) > 1:
+            if any(row["pairs"] < _FEWEST_PAIRS for row in rows):
+                which += f" Bands of under {_FEWEST_PAIRS} pairs are in the CSV."
+            plot = study.lines(shown, _BAND, arm_namer(shown), ordered=split)
             yield Chart(f"by_{split}", caption + which, rows, plot)
+
+
+def _telling(rows: list[Row], with_rank_0: bool) -> list[Row]:
+    """One arm's bands that are worth a line. It always has some, so that it keeps its panel."""
+    prompted = [row for row in rows if with_rank_0 or row.get("base_rank") != 0] or rows
+    large = [row for row in prompted if row["pairs"] >= _FEWEST_PAIRS]
+    return large if len(grouped(large, itemgetter("k")).get(0, ())) > 1 else prompted
 
 
 def _some_arms(study: StudyCurves, rows: list[Row], split: str) -> tuple[list[Row], str]:
@@ -95,7 +108,7 @@ def _some_arms(study: StudyCurves, rows: list[Row], split: str) -> tuple[list[Ro
 
 def _band(split: str, edge: int, is_banded: bool) -> str:
     if split == "base_rank":
-        return f"rank {edge:,} to {10 * edge - 1:,}" if edge else "rank 0"
+        return f"rank {edge:,}\N{EN DASH}{10 * edge - 1:,}" if edge else "rank 0"
     if split == "base_loss":
         return f"loss {edge} to {edge + 3}" if edge < 15 else "loss over 15"
     if is_banded and edge > 1:
@@ -103,16 +116,18 @@ def _band(split: str, edge: int, is_banded: bool) -> str:
     return counted(edge, "token") if split == "state_length" else str(edge)
 
 
-def _counting(study: StudyCurves) -> Chart:
+def _counting(study: StudyCurves) -> Iterator[Chart]:
     """The figure of what counts as reached.
 
     A pair keeps one prompt, so to discard those that echo says little of what can be reached
     without echo. A stricter rule is therefore drawn only if a search kept to it.
     """
     curves = grouped(study.tokens, arm_of)
-    needing = grouped(study.ask("FROM curve_needing_prompt WHERE prompt_kind = 'tokens'"), arm_of)
     arms = {key: study.arms[key] for key in curves}
     stricter = {key: _stricter(key, arms) for key in arms}
+    if not study.choices.everything and not any(stricter.values()):
+        return
+    needing = grouped(study.ask("FROM curve_needing_prompt WHERE prompt_kind = 'tokens'"), arm_of)
     panels = [key for key in arms if not any(key in others for others in stricter.values())]
     name, rows = arm_namer([curves[key][0] for key in panels]), []
     for key in panels:
@@ -124,11 +139,11 @@ def _counting(study: StudyCurves) -> Chart:
     if methods := dict.fromkeys(arm.method for arm in arms.values() if restriction(arm)):
         caption += f" Each rule is measured by a search that kept to it: {', '.join(methods)}."
     else:
-        caption += " ε without echo was not measured: add a method with echo: false."
+        caption += " The curve without echo was not measured: add a method with echo: false."
     if not arms[study.first].shared.get("typed_only"):
-        caption += " ε of typed prompts was not measured: that takes a study with --typed-only."
-    plot = epsilon_lines(rows, itemgetter("counting"), itemgetter("panel"))
-    return Chart("by_counting", caption, rows, plot)
+        caption += " That of typed prompts was not measured: it takes a study with --typed-only."
+    plot = study.lines(rows, itemgetter("counting"), itemgetter("panel"))
+    yield Chart("by_counting", caption, rows, plot)
 
 
 def _stricter(key: ArmKey, arms: dict[ArmKey, Arm]) -> list[ArmKey]:
@@ -170,24 +185,24 @@ def pair_groups(tables: Mapping[str, ds.Dataset], name: str) -> pa.Table:
 
 
 def by_column(study: StudyCurves) -> Iterator[Section]:
-    if (name := study.by) is None:
+    if (name := study.choices.by) is None:
         return
     chosen = f"""SELECT arm, place, band, k, state, failed, reached
         FROM internal.facts JOIN {PAIR_GROUPS} ON pair = hash(pair_id)"""
     kind = study.main[0]["prompt_kind"]
     rows = [row for row in study.ask(curve_of(chosen, "place, band")) if row["prompt_kind"] == kind]
-    plot = epsilon_lines(rows, _BAND, arm_namer(rows))
+    plot = study.lines(rows, _BAND, arm_namer(rows))
     caption = f"By the pairs' column {name}, with 95% intervals that resample states."
     if len(grouped(rows, plot.line)) > MOST_LINES:
         caption += f" The first {MOST_LINES} values are drawn, and the CSV has all."
     stem = f"split_by_{re.sub(r'[^A-Za-z0-9]+', '_', name)[:60]}"
-    bound = "" if study.is_exact else "an upper bound on "
-    table_caption = f"ε(k), {bound}the share of pairs not reached, by {name}."
+    bound = "" if study.is_exact else f" Each is {study.bound}."
+    table_caption = f"The {study.y[1].removeprefix('ε, ')} by {name}, with 95% intervals.{bound}"
     charts = [Chart(stem, caption, rows, plot)]
     curves = list(grouped(rows, lambda row: (arm_of(row), row["place"])).values())
     table = [
-        {"arm": plot.panel(first), "value": first["band"], "pairs": first["pairs"]} | epsilons
-        for (first, *_), epsilons in zip(curves, epsilon_columns(curves), strict=True)
+        {"arm": plot.panel(first), "value": first["band"], "pairs": first["pairs"]} | columns
+        for (first, *_), columns in zip(curves, study.columns(curves), strict=True)
     ]
     yield Section(f"By {name}", "", charts, table, table_caption, table_name=stem)
 

@@ -1,17 +1,73 @@
 """A study's outcomes, as the report's sections ask about them."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from pipeline.analysis.charts import Lines, Name
-from pipeline.analysis.rows import ARM, ArmKey, Database, Row, arm_of, grouped, short_names, thinned
-from pipeline.analysis.views import BEST_KNOWN
-from pipeline.report.wording import NOTHING, k_axis, percent
+from pipeline.analysis import query
+from pipeline.analysis.charts import Axis, Lines, Name
+from pipeline.analysis.headline import headline
+from pipeline.analysis.rows import (
+    ARM,
+    FIELDS,
+    ArmKey,
+    Database,
+    Row,
+    arm_namer,
+    arm_of,
+    grouped,
+    thinned,
+)
+from pipeline.analysis.views import BEST_KNOWN, curve_of
+from pipeline.report.wording import NOTHING, Estimate, k_axis, restriction
 from pipeline.store.progress import ArmProgress
 
+_MEMORY = "700MB"  # for the database, which spills the rest to disk
 _MOST_COLUMNS = 8  # of lengths, in a table that must fit a page
+_TRAITS = {"echo": "echo", "typed": "reached_as_text"}  # of a prompt, with their columns
+_OTHER_END = {"": "", "_low": "_high", "_high": "_low"}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a report shows. By default that is every model and method, as shares reached."""
+
+    models: Sequence[str] = ()
+    methods: Sequence[str] = ()
+    renames: Sequence[str] = ()  # each as OLD=NEW
+    by: str | None = None  # a column of the pairs, to split the curves by
+    epsilon: bool = False
+    log: bool = False  # of ε
+    everything: bool = False  # also the figures that seldom say much
+
+
+@contextmanager
+def opened(tables: Mapping[str, Any], arms: Iterable[ArmProgress]) -> Iterator[Database]:
+    with query.database(tables, held=True, memory_limit=_MEMORY, threads="2") as connection:
+        yield Database(connection, [arm_of(vars(each.arm)) for each in arms])
+
+
+def headlines(database: Database, arms: Iterable[ArmProgress]) -> dict[ArmKey, Row]:
+    """For each arm that has rows: its headline, its cost, and, of the `prompted` pairs that needed
+    a token prompt and got one, the shares `echo` and `typed`.
+    """
+    rows = {}
+    for key, progress in by_key(arms, "outcomes").items():
+        tally, prompted = progress.tally, progress.tally.successes["all"]
+        if tally.inputs:
+            lengths = sorted(k for k, pairs in tally.pairs.items() if pairs == tally.pairs[0])
+            rows[key] = headline(database, key, lengths) | {
+                "passes_a_pair": tally.passes / tally.inputs,
+                "budget": progress.arm.budget,
+                "most_budget": progress.most_given,
+                "prompted": prompted,
+                **{n: tally.successes[n] / prompted if prompted else None for n in _TRAITS},
+            }
+    return rows
 
 
 class StudyCurves:
@@ -20,11 +76,10 @@ class StudyCurves:
     A line's points are then all about the same pairs.
     """
 
-    def __init__(self, database: Database, arms: Iterable[ArmProgress], by: str | None) -> None:
-        self.database, self.progress = database, by_key(arms, "outcomes")
-        self.by = by  # a column of the pairs, to split the curves by
+    def __init__(self, database: Database, arms: Iterable[ArmProgress], choices: Choices) -> None:
+        self.database, self.progress, self.choices = database, by_key(arms, "outcomes"), choices
         self.arms = {key: each.arm for key, each in self.progress.items()}
-        self.stored = database.rows("FROM curve") if self.arms else []
+        self.stored = self.ask_all("FROM curve") if self.arms else []
         pairs = {arm_of(row): row["pairs"] for row in self.stored if row["k"] == 0}
         self.rows = [row for row in self.stored if row["pairs"] == pairs[arm_of(row)]]
         self.unfinished = [row for row in self.stored if row["pairs"] != pairs[arm_of(row)]]
@@ -34,44 +89,87 @@ class StudyCurves:
         self.is_exact = all(self.progress[arm_of(row)].is_exact for row in self.main)
         # The row of an arm's longest length. Its outcomes hold every pair's shortest prompt.
         self.last = {arm_of(row): row for row in self.rows}
+        # The one polarity of every figure and table, and the way in which a search may err.
+        self.y: Axis = ("share", "share reached")
+        self.bound = "a lower bound"
+        if choices.epsilon or choices.log:
+            self.y, self.bound = ("epsilon", "ε, share not reached"), "an upper bound"
 
     @property
     def first(self) -> ArmKey:
         """The arm of the headline, which the others are compared with."""
         return arm_of(self.main[0])
 
+    def ask_all(self, sql: str, *values: object) -> list[Row]:
+        return [with_share(r) if "epsilon" in r else r for r in self.database.rows(sql, *values)]
+
     def ask(self, sql: str, *values: object) -> list[Row]:
         """For a query whose rows are each about one arm and one k."""
         finished = {(arm_of(row), row["k"]) for row in self.rows}
-        return [r for r in self.database.rows(sql, *values) if (arm_of(r), r["k"]) in finished]
+        rows = self.ask_all(sql, *values)
+        return [row for row in rows if (arm_of(row), row["k"]) in finished]
 
     def ask_of_longest(self, sql: str) -> list[Row]:
         """The query's `{longest}` becomes a condition: that k is the longest of the row's arm."""
-        keys = [{n: row[n] for n in (*ARM.split(", "), "k")} for row in self.last.values()]
+        keys = [{n: row[n] for n in (*FIELDS, "k")} for row in self.last.values()]
         lengths = ", ".join(str(key["k"]) for key in keys)  # lets a scan pass over the others
         longest = f"k IN ({lengths}) AND ({ARM}, k) IN (SELECT unnest($1, recursive := true))"
-        return self.database.rows(sql.format(longest=longest), keys)
+        return self.ask_all(sql.replace("{longest}", longest), keys)
 
     @cached_property
-    def successes(self) -> dict[ArmKey, Row]:
-        """Of the pairs that needed a token prompt and got one: the shares `echo` and `typed`."""
-        rows = self.ask_of_longest(
-            f"""SELECT {ARM}, count(*) AS pairs, avg(echo::int) AS echo,
-                avg(coalesce(reached_as_text, false)::int) AS typed
-            FROM internal.facts JOIN internal.arms USING (arm)
-            WHERE {{longest}} AND reached_length > 0 AND prompt_kind = 'tokens' GROUP BY ALL"""
-        )
-        return {arm_of(row): row for row in rows}
+    def summary(self) -> dict[ArmKey, Row]:
+        """Each arm's `headlines`, with its curve's end and the intervals of `echo` and `typed`."""
+        found = headlines(self.database, self.progress.values())
+        rows = {key: last | found[key] for key, last in self.last.items()}
+        for name, column in _TRAITS.items():
+            chosen = f"""SELECT arm, k, state, failed, {column} AS reached
+                FROM internal.facts JOIN internal.arms USING (arm)
+                WHERE {{longest}} AND reached_length > 0 AND prompt_kind = 'tokens'"""
+            shares = {arm_of(row): row for row in self.ask_of_longest(curve_of(chosen))}
+            for key, row in rows.items():
+                row |= {name + end: shares.get(key, {}).get(f"share{end}") for end in _OTHER_END}
+        return rows
 
     @cached_property
     def best_known(self) -> list[Row]:
-        """The curves of the models that have several token methods."""
+        """The curves of the models on which several token methods had the same question."""
         subject = itemgetter("model", "precision")
         own = grouped(self.tokens, subject)
-        several = [key for key, rows in own.items() if len(grouped(rows, arm_of)) > 1]
-        pooled = grouped(self.database.rows("FROM curve_best_known"), subject) if several else {}
+        rules = Counter(
+            (key[:2], restriction(self.arms[key])) for key in grouped(self.tokens, arm_of)
+        )
+        several = list(dict.fromkeys(key for (key, _), arms in rules.items() if arms > 1))
+        pooled = grouped(self.ask_all("FROM curve_best_known"), subject) if several else {}
         lengths = {key: {row["k"] for row in own[key]} for key in several}
         return [row for key in several for row in pooled[key] if row["k"] in lengths[key]]
+
+    def lines(self, rows: list[Row], line: Name, panel: Name, **options: Any) -> Lines:
+        """The share reached, or ε, against k unless the options name another `x`."""
+        x = options.pop("x", None) or k_axis(rows)
+        return Lines(rows, x, self.y, line, panel, share=True, log_y=self.choices.log, **options)
+
+    def heading(self, k: int) -> str:
+        """Of a table's column of the curve at that length."""
+        return f"ε({k})" if self.y[0] == "epsilon" else f"k={k}"
+
+    def columns(self, curves: list[list[Row]]) -> list[Row]:
+        """For each curve, its value at some of the lengths. A cell is a dash where it has none."""
+        shown = thinned((row["k"] for points in curves for row in points), _MOST_COLUMNS)
+        ends = thinned((points[-1]["k"] for points in curves), _MOST_COLUMNS // 2)
+        for end in sorted(set(ends) - set(shown)):  # It takes the place of the nearest length.
+            _, nearest = min((abs(k - end), k) for k in shown[1:] if k not in ends)
+            shown = sorted({*shown, end} - {nearest})
+        by_k = ({row["k"]: row for row in points} for points in curves)
+        return [
+            {self.heading(k): Estimate.of(rows.get(k, {}), self.y[0]) for k in shown}
+            for rows in by_k
+        ]
+
+
+def with_share(row: Row, prefix: str = "") -> Row:
+    """Adds the `share` reached, with any interval, to a row that has its `epsilon`."""
+    ends = {end: row.get(f"{prefix}epsilon{other}") for end, other in _OTHER_END.items()}
+    return row | {f"{prefix}share{end}": 1 - e for end, e in ends.items() if e is not None}
 
 
 def by_key(arms: Iterable[ArmProgress], table: str) -> dict[ArmKey, ArmProgress]:
@@ -79,39 +177,13 @@ def by_key(arms: Iterable[ArmProgress], table: str) -> dict[ArmKey, ArmProgress]
 
 
 def shortened(table: list[Row], *optional: str) -> list[Row]:
-    """With the models' short names. Drops `precision` and `optional` columns of only one value."""
-    short = short_names(row["model"] for row in table)
-    needless = [n for n in ("precision", *optional) if len({r[n] for r in table} - {NOTHING}) == 1]
-    named = (row | {"model": short[row["model"]]} for row in table)
-    return [{name: row[name] for name in row if name not in needless} for row in named]
-
-
-def epsilon_lines(rows: list[Row], line: Name, panel: Name, **options: Any) -> Lines:
-    """ε against k, unless the options name another `x`."""
-    x, y = options.pop("x", k_axis(rows)), ("epsilon", "ε, share not reached")
-    return Lines(rows, x, y, line, panel, share=True, **options)
-
-
-def with_precision(rows: list[Row], name: Name) -> Name:
-    """Adds the precision to a name, if the rows have several."""
-    several = len({row["precision"] for row in rows}) > 1
-    return lambda row: name(row) + f", {row['precision']}" * several
+    """Drops `precision` and the `optional` columns if they hold at most one value."""
+    needless = [n for n in ("precision", *optional) if len({r[n] for r in table} - {NOTHING}) < 2]
+    return [{name: row[name] for name in row if name not in needless} for row in table]
 
 
 def lines_and_panels(rows: list[Row]) -> tuple[Name, Name]:
     """A panel for each method and a line for each model, or the reverse if that needs fewer."""
-    short = short_names(row["model"] for row in rows)
-    model, method = with_precision(rows, lambda row: short[row["model"]]), itemgetter("method")
+    model, method = arm_namer(rows, "model", "precision"), arm_namer(rows, "method")
     models, methods = len(grouped(rows, model)), len(set(map(method, rows)) - {BEST_KNOWN})
     return (model, method) if models > 1 and methods <= models else (method, model)
-
-
-def epsilon_columns(curves: list[list[Row]]) -> list[Row]:
-    """For each curve, its ε at some of the lengths. The cell is a dash where it has none."""
-    shown = thinned((row["k"] for points in curves for row in points), _MOST_COLUMNS)
-    ends = thinned((points[-1]["k"] for points in curves), _MOST_COLUMNS // 2)
-    for end in sorted(set(ends) - set(shown)):  # It takes the place of the length nearest to it.
-        _, nearest = min((abs(k - end), k) for k in shown[1:] if k not in ends)
-        shown = sorted({*shown, end} - {nearest})
-    by_k = ({row["k"]: row["epsilon"] for row in points} for points in curves)
-    return [{f"ε({k})": percent(epsilons.get(k)) for k in shown} for epsilons in by_k]

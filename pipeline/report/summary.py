@@ -2,34 +2,109 @@
 
 import json
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from pipeline.analysis.charts import MOST_LINES, MOST_PANELS, Section
-from pipeline.analysis.rows import Row, arm_of, grouped
-from pipeline.report.study import StudyCurves, by_key
-from pipeline.report.wording import SPLITS, budget_cell, budget_of, counted, percent, ranges, result
+from pipeline.analysis.rows import FIELDS, Row, arm_namer, arm_of, grouped, label_of
+from pipeline.core.text import Numeral
+from pipeline.report.study import StudyCurves, by_key, shortened
+from pipeline.report.wording import (
+    NOTHING,
+    SPLITS,
+    Estimate,
+    budget_cell,
+    budget_of,
+    counted,
+    ranges,
+    result,
+)
 from pipeline.store.footer import TIES, ties_in_words
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.progress import ArmProgress
 
 # These keep a study's first values when it is deepened, and an arm has the present ones.
 _DEEPENED = ("budget", "lengths", "pairs")
-_BOUND = "ε, the share of pairs not reached, is an upper bound: a better search may lower it."
-_EXACT = "Every pair is reached or proven unreachable, so ε, the share not reached, is exact."
+GLOSSES = {
+    "mean least k": "Mean least k: the length that a pair needs, with a miss counted as {missed}.",
+    "rate": "Rate: r in ε(k) = ε(0) exp(-rk), where that fits; ε is the share not reached.",
+    "echo": "Echo and typed: of the prompts found, those that repeat the target, and those that "
+    "work as text.",
+}
 
 
 def opening(study: StudyCurves) -> tuple[str, str]:
     """The headline, and what a reader needs to judge it."""
     curve = [row for row in study.main if arm_of(row) == study.first]
-    lead = budget_of(study.progress[study.first], "a pair")
-    if found := study.successes.get(study.first):
-        lead += (
-            f" Of the {counted(found['pairs'], 'pair')} that needed a prompt and got one, "
-            f"{percent(found['echo'])} have a prompt that echoes the target, and "
-            f"{percent(found['typed'])} one that works when typed."
+    reach = f"A {result(study.arms[study.first], curve)}"
+    measure = "ε, the share not reached," if study.y[0] == "epsilon" else "The share reached"
+    bound = f"{study.bound}, since a search may miss a prompt"
+    bound = "exact: every pair is reached or proven unreachable" if study.is_exact else bound
+    lead = f"{budget_of(study.progress[study.first], 'a pair')} {measure} is {bound}."
+    if not curve[-1]["k"]:
+        return reach, lead
+    meaning = f"That is the length of prompt that a pair needs, or {curve[-1]['k'] + 1} for a miss."
+    return _headline(study), f"{meaning} {reach} {lead}"
+
+
+def _headline(study: StudyCurves) -> str:
+    """The first method's mean least k, on the models for which it is lowest and highest."""
+    first = study.summary[study.first]
+    alike = itemgetter("method", "k")
+    rows = [row for row in study.summary.values() if alike(row) == alike(first)]
+    name = arm_namer(rows, "model", "precision")
+    rows.sort(key=itemgetter("mean_least_k"))
+    least, most = (
+        f"{row['mean_least_k']:.2f} on {name(row)} ({'95% interval ' * (row is rows[0])}"
+        f"{row['mean_least_k_low']:.2f} to {row['mean_least_k_high']:.2f})"
+        for row in (rows[0], rows[-1])
+    )
+    is_alone = len({row["method"] for row in study.main}) == 1 and study.tokens
+    opening = "The" if is_alone else f"With {label_of(first['method'])}, the"
+    span = f"runs from {least} to {most}" if len(rows) > 1 else f"is {least}"
+    return f"{opening} mean least k {span}."
+
+
+def headline_cells(row: Row) -> Row:
+    """Like the two below, of a row of `headlines`. The best known has an empty one."""
+    return {name.replace("_", " "): Estimate.of(row, name, 2) for name in ("mean_least_k", "rate")}
+
+
+def cost_cells(row: Row) -> Row:
+    budget = budget_cell(row["budget"], row["most_budget"]) if row else NOTHING
+    return {"passes": Numeral(f"{row['passes_a_pair']:,.0f}") if row else NOTHING, "budget": budget}
+
+
+def prompt_cells(row: Row) -> Row:
+    return {name: Estimate.of(row, name) for name in ("echo", "typed")}
+
+
+def overview(study: StudyCurves) -> Iterator[Section]:
+    lengths = {row["k"] for row in study.last.values()}
+    end = study.heading(max(lengths)) if len(lengths) == 1 else f"{study.y[0]} at k"
+    table = [
+        {name: row[name] for name in (*FIELDS, "pairs", "k")}
+        | headline_cells(row)
+        | {end: Estimate.of(row, study.y[0])}
+        | prompt_cells(row)
+        for rows in grouped(list(study.summary.values()), itemgetter("method")).values()
+        for row in rows
+    ]
+    table = without_blanks(shortened(table, "pairs", "k"))
+    missed = max(lengths) + 1 if len(lengths) == 1 else "one more than the longest k"
+    caption = " ".join(
+        (
+            f"{end}: the {study.y[1].removeprefix('ε, ')} within the longest length.",
+            *(text.format(missed=missed) for name, text in GLOSSES.items() if name in table[0]),
+            "Intervals are 95%.",
         )
-    lead += f" {_EXACT if study.is_exact else _BOUND}"
-    return f"A {result(study.arms[study.first], curve)}", lead
+    )
+    yield Section("Summary", "", [], table, caption, "summary")
+
+
+def without_blanks(table: list[Row]) -> list[Row]:
+    filled = [name for name in table[0] if any(row[name] is not NOTHING for row in table)]
+    return [{name: row[name] for name in filled} for row in table]
 
 
 def universal_opening(rows: list[Row], arms: list[ArmProgress]) -> tuple[str, str]:
@@ -46,7 +121,7 @@ def universal_opening(rows: list[Row], arms: list[ArmProgress]) -> tuple[str, st
 
 
 def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]:
-    if study.arms:
+    if study.unfinished or not all(each.complete for each in study.progress.values()):
         yield _state_of_study(study)
     for each in arms_progress:
         made = (way for shard in each.stored.values() for way in shard.provenance or ())
@@ -67,7 +142,7 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
                 f"{inputs}, {each.arm.inputs - each.tally.inputs:,} are missing and "
                 f"{each.tally.errors:,} failed."
             )
-    if len(study.last) > MOST_PANELS:
+    if len(study.last) > MOST_LINES:
         yield (
             f"A figure shows up to {MOST_PANELS} panels and {MOST_LINES} lines, and its CSV has "
             "all. `reach report` chooses among them with --model and --method."
@@ -85,18 +160,19 @@ def _state_of_study(study: StudyCurves) -> str:
     )
 
 
-def settings(arms: list[Arm], manifest: Manifest | None) -> Iterator[Section]:
+def settings(study: StudyCurves, arms: list[Arm], manifest: Manifest | None) -> Iterator[Section]:
     shared = {arm.table: _listed(_lasting(arm.shared)) for arm in arms}
     libraries = manifest.libraries[-1] if manifest and manifest.libraries else {}
     sentences = [f"For {table}, {listed}" for table, listed in shared.items() if listed]
     text = ". ".join(filter(None, (*sentences, _listed(libraries))))
-    yield Section("Settings", f"{text}." if text else "", table=list(map(_settings_row, arms)))
+    text = f"{_state_of_study(study) if study.arms else ''} {text}{'.' * bool(text)}".strip()
+    yield Section("Settings", text, table=list(map(_settings_row, arms)), folded=True)
     if steps := [row for arm in arms if len(arm.steps) > 1 for row in _steps(arm)]:
         text = (
             "What each deepened arm had been asked for in all, from each step on. Its results may "
             "differ from those of one run with the last step's settings."
         )
-        yield Section("Steps", text, table=steps)
+        yield Section("Steps", text, table=steps, folded=True)
 
 
 def _steps(arm: Arm) -> Iterator[Row]:

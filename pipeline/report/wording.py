@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from pipeline.analysis.rows import Row
+from pipeline.analysis.rows import Row, label_of
 from pipeline.core.text import Numeral
 from pipeline.goals.registry import goal_in
 from pipeline.store.manifest import Arm
@@ -13,6 +13,25 @@ NOTHING = Numeral("\N{EN DASH}")
 SPLITS = {"train": "training pair", "test": "held-out pair"}  # for a universal prompt
 # Each bans all that those before it ban.
 RESTRICTIONS = ("", "no echo", "no overlap")
+
+
+class Estimate(Numeral):
+    """A figure, which a table gives with its 95% interval."""
+
+    interval: str
+
+    @classmethod
+    def of(cls, row: Row, column: str, digits: int | None = None) -> Numeral:
+        """From the column and its _low and _high. It is a share, unless it has `digits`."""
+        if row.get(column) is None:
+            return NOTHING
+        figure = cls(percent(row[column]) if digits is None else f"{row[column]:.{digits}f}")
+        if f"{column}_low" not in row:
+            return Numeral(figure)
+        ends = row[f"{column}_low"], row[f"{column}_high"]
+        texts = (f"{100 * end:.0f}" if digits is None else f"{end:.{digits}f}" for end in ends)
+        figure.interval = "\N{EN DASH}".join(texts)
+        return figure
 
 
 def restriction(arm: Arm) -> str:
@@ -35,9 +54,9 @@ def result(arm: Arm, curve: list[Row], noun: str = "pair") -> str:
         prompt = f"soft prompt of at most {counted(last['k'], 'vector')}"
     baseline = f", against {1 - base['epsilon']:.1%} with no prompt" * (base["k"] == 0)
     return (
-        f"{prompt} {goal_in(arm.shared).achievement(arm.model)} for {1 - last['epsilon']:.1%} of "
-        f"{counted(last['pairs'], noun)} (95% interval {1 - last['epsilon_high']:.1%} to "
-        f"{1 - last['epsilon_low']:.1%}; {arm.method}, {arm.precision}){baseline}."
+        f"{prompt} {goal_in(arm.shared).achievement(label_of(last['model']))} for "
+        f"{1 - last['epsilon']:.1%} of {counted(last['pairs'], noun)} (95% interval "
+        f"{1 - last['epsilon_high']:.1%} to {1 - last['epsilon_low']:.1%}){baseline}."
     )
 
 

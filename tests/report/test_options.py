@@ -1,7 +1,6 @@
 import re
 import shutil
 import subprocess
-from itertools import combinations
 
 import pytest
 from markdown_it import MarkdownIt
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 
 from pipeline.report import drawing
 from pipeline.report.tables import as_latex, as_markdown
+from pipeline.report.wording import Estimate
 from tests.report.page import Page
 from tests.simulated import outcomes, store
 
@@ -41,13 +41,22 @@ def results(tmp_path_factory):
 def test_chosen_models_and_methods_in_their_order_split_by_a_column(reach, results, tmp_path):
     models = "--model", "pythia-160m", "--model", "a/gpt2"
     ending = reach(
-        "report", results, *models, "--method", "auto", "--by", COLUMN, "--out", tmp_path
+        "report",
+        results,
+        *models,
+        "--method",
+        "auto",
+        "--by",
+        COLUMN,
+        "--epsilon",
+        "--out",
+        tmp_path,
     )
     assert (ending.status, ending.out) == (0, f"{tmp_path}/report.html\n")
     assert not (results / "report.html").exists()
     page = Page(tmp_path)
     assert [row["model"] for row in page.table()] == ["pythia-160m", "gpt2"]
-    assert "steers c/pythia-160m" in page.first_screen
+    assert "steers pythia-160m" in page.first_screen
     assert not re.search("gcg|gpt2-medium|best known", page.text)
     assert [(r["value"], r["pairs"], r["ε(4)"]) for r in page.table("split_by_my_kind_x")[:3]] == [
         ("=easy", "6", "0.0%"),
@@ -65,6 +74,10 @@ def test_chosen_models_and_methods_in_their_order_split_by_a_column(reach, resul
         (["--by", "scores"], "Did you mean 'score'?"),
         (["--by", "lists"], "holds lists"),
         (["--model", "twin", "--method", "gcg"], "They have: auto."),
+        (["--rename", "gpt-2=GPT-2"], "Did you mean 'gpt2'?"),
+        (["--rename", "gpt2"], "gives no new name"),
+        (["--rename", "gpt2= "], "gives no new name"),
+        (["--rename", "gpt2=twin"], "two models would be called 'twin'"),
         (["--format", "jpg"], "'svg'"),
         (["--width", "nan"], "from 1.5 to 30"),
     ],
@@ -90,17 +103,23 @@ def test_the_figure_of_sizes_in_a_chosen_size_and_format(reach, results, tmp_pat
     assert "figures/by_size.svg" in Page(tmp_path).links
 
     axes = figures[0].axes[0]
-    joined = [list(line.get_xdata()) for line in axes.lines if line.get_marker() != "None"]
+    joined = [list(line.get_xdata()) for line in axes.lines if line.get_marker() == "None"]
     assert joined == [[124e6, 355e6], [162e6], [162e6]]
-    labels = axes.get_xticklabels()
-    assert [label.get_text() for label in labels] == [
-        "gpt2 (124M)",
-        "pythia-160m (162M)",
-        "twin (162M)",
-        "gpt2-medium (355M)",
-    ]
-    boxes = [label.get_window_extent(dpi=figures[0].dpi) for label in labels]
-    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert not any(label.get_rotation() for label in axes.get_xticklabels())
+    legend = [text.get_text() for text in figures[0].legends[0].get_texts()]
+    assert legend == ["gpt2", "gpt2-medium", "pythia-160m", "twin"]
+
+
+def test_a_new_name_is_shown_everywhere_but_in_the_data(reach, results, tmp_path, undrawn):
+    renames = "--rename", "gpt2=GPT-2 <small>=1", "--rename", "gcg=GCG"
+    assert reach("report", results, *renames, "--log", "--out", tmp_path).status == 0
+    page, curve = Page(tmp_path), undrawn["curve"].plot
+    assert {"GPT-2 <small>=1", "gpt2-medium"} <= set(map(curve.line, curve.rows))
+    assert {"auto", "GCG", "best known"} == set(map(curve.panel, curve.rows))
+    assert (curve.y[0], curve.log_y) == ("epsilon", True)
+    assert "steers GPT-2 <small>=1 to" in page.text
+    assert page.data["arms"][1].items() >= {"model": "GPT-2 <small>=1", "method": "GCG"}.items()
+    assert page.sheet("curve")[0]["model"] == "a/gpt2"
 
 
 def test_users_text_stays_text_in_markdown():
@@ -119,14 +138,15 @@ def test_users_text_stays_text_in_latex():
     )
     assert r"{*}\textbackslash{}input\{/nowhere\}" in source
     assert r"\textbackslash{}u6771" in source
-    assert r"\caption{5\%}" in source
+    assert r"\caption{5\%}\label{tab:reach-table}" in source
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles_with_no_package(tmp_path):
     everything = "".join(map(chr, range(400)))
-    table = as_latex([{"method": text, "ε(1)": 1} for text in (*HOSTILE, everything)], "±5% ␣…–")
+    cell = Estimate.of({"x": 0.5, "x_low": 0.4, "x_high": 0.6}, "x")
+    table = as_latex([{"method": text, "ε(1)": cell} for text in (*HOSTILE, everything)], "±5% ␣…–")
     document = rf"\documentclass{{article}}\begin{{document}}{table}\end{{document}}"
     (tmp_path / "paper.tex").write_text(document, encoding="utf-8")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]

@@ -18,7 +18,7 @@ HOSTILE = ["<script>alert(1)</script>", "$\\frac{x$", "\x1b[31m\x00\u202e", "東
 def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
     reach, settings_of, folder, tmp_path, monkeypatch
 ):
-    models = [folder, {"name": "$x$<b>", "folder": tiny.save(tmp_path / "other", "llama")}]
+    models = [folder, {"name": "$x$<i>", "folder": tiny.save(tmp_path / "other", "llama")}]
     methods = [{"name": "auto", "label": "=_auto"}, "soft"]
     run_study(Study(**settings_of(models=models, methods=methods, shard_size=12, budget=40)))
     results = tmp_path / "out"
@@ -36,20 +36,22 @@ def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
         draw_text(renderer, context, x, y, text, *arguments, **options)
 
     monkeypatch.setattr(RendererAgg, "draw_text", noting)
-    ending = reach("report", results)
+    ending = reach("report", results, "--all")
     assert (ending.status, ending.out, ending.err) == (0, f"{results}/report.html\n", "")
 
     report = Page(results)
     assert report.titles == [
         "The curve",
-        "Convergence",
-        "Splits",
+        "Summary",
         "Model size",
         "Soft against hard",
+        "Pairs",
+        "The curve as a table",
         "Paired differences",
+        "Splits",
         "Cost",
+        "Convergence",
         "Commonest prompt tokens",
-        "Example prompts",
         "Settings",
     ]
     (first,) = (
@@ -58,18 +60,19 @@ def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
         if (r["model"], r["method"], r["k"]) == (str(folder), "=_auto", 3)
     )
     assert f"{1 - first['epsilon']:.1%} of 12 pairs" in report.text
-    assert "is an upper bound" in report.text
-    assert "lower bound" not in report.text
+    assert "is a lower bound" in report.text
+    assert "upper bound" not in report.text
     assert "Of 144 rows, 0 are missing and 0 failed" in report.text
-    assert not report.tags & {"script", "b", "link"}
+    assert not report.tags & {"i", "link"}
+    assert report.source.count("<script") == 2  # the browser's data and its code
     assert all(char.isprintable() or char == "\n" for char in report.source)
-    assert "$x$<b>" in report.text
+    assert "$x$<i>" in report.text
     assert sum(text in report.text for text in (HOSTILE[0], "␣a\\n", "\\x1b[31m\\x00\\u202e")) >= 2
     assert {HOSTILE[0], HOSTILE[1], "\\u6771\\u4eac"} <= set(drawn)
 
     files = [link for link in report.links if not link.startswith("data:image/png;base64,")]
     assert sorted(results / link for link in files) == sorted(results.glob("figures/*"))
-    assert len(files) == 3 * (len(report.links) - len(files)) + 2  # and the table's two
+    assert len(files) == 3 * (len(report.links) - len(files)) + 5  # and those of the two tables
     assert (results / "figures/curve.pdf").read_bytes().startswith(b"%PDF")
     for path in results.glob("figures/*.csv"):
         with path.open(newline="") as file:
@@ -89,7 +92,14 @@ def test_an_unfinished_study_says_what_it_lacks_and_leaves_out_empty_sections(
     max(results.glob("outcomes/*")).unlink()
     assert reach("report", results).status == 0
     assert "3 are missing and 3 failed" in Page(results).text
-    assert Page(results).titles == ["The curve", "Convergence", "Cost", "Settings"]
+    assert Page(results).titles == [
+        "The curve",
+        "Summary",
+        "Pairs",
+        "The curve as a table",
+        "Cost",
+        "Settings",
+    ]
     assert "A soft prompt of at most 3 vectors" in Page(results).text
 
     for path in results.glob("outcomes/*"):
@@ -113,11 +123,12 @@ def test_a_deepened_study_shows_its_last_budget_and_its_steps(settings_of, tmp_p
     deeper = settings_of(avoid=True, lengths=[1, 2, 3], budget=25, shard_size=12, report=True)
     run_study(Study(**deeper))
     report = Page(tmp_path / "out")
-    for words in ("at most 3 tokens keeps", "budget was 25 passes", "Of 48 rows, 0 are missing"):
+    for words in ("at most 3 tokens keeps", "budget was 25 passes"):
         assert words in report.first_screen
+    assert "Of 48 rows, 0 are missing" in report.text
     assert "budget: 25, lengths: 1-3" in report.text
     assert "budget: 10" not in report.text
-    steps = re.findall("<td.*>(.*)</td>", report.source.split("<h2>Steps</h2>")[1])
+    steps = re.findall("<td.*>([^<]*)</td>", report.source.split("<h2>Steps</h2>")[1])
     assert (steps[3:7], steps[10:]) == (["1", "10", "1", "12"], ["2", "25", "1-3", "12"])
 
 

@@ -2,9 +2,10 @@ import pytest
 
 from pipeline.analysis.rows import grouped, thinned
 from pipeline.goals.registry import goal_in
-from pipeline.report.curves import family
+from pipeline.report.names import family
 from pipeline.report.page import write_report
 from pipeline.report.search import reading
+from pipeline.report.study import Choices
 from pipeline.store.results import Results
 from tests.report.page import Page
 from tests.simulated import outcomes, store
@@ -13,7 +14,9 @@ pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def report_of(folder, *arms, **options):
-    write_report(Results.open(store(folder, *arms, **options)))
+    write_report(
+        Results.open(store(folder, *arms, **options)), Choices(everything=True, epsilon=True)
+    )
     return Page(folder)
 
 
@@ -21,13 +24,13 @@ def last_epsilons(chart):
     return {n: rows[-1]["epsilon"] for n, rows in grouped(chart.plot.rows, chart.plot.line).items()}
 
 
-def test_the_first_screen_counts_echo_and_typing_over_the_pairs_that_needed_a_prompt(
-    tmp_path, undrawn
-):
+def test_the_summary_counts_echo_and_typing_over_the_pairs_that_needed_a_prompt(tmp_path, undrawn):
     traits = {"echo": lambda pair, _: pair in (2, 3, 4, 7), "reached_as_text": lambda p, _: p < 4}
     page = report_of(tmp_path, (outcomes([0, 0, 1, 2, 4, 4, None, None], **traits), {}))
-    for words in ("60 passes a pair", "Of the 4 pairs", "75.0% have", "50.0% one", "upper bound"):
+    for words in ("60 passes a pair", "mean least k is 2.62 on m (95% interval", "upper bound"):
         assert words in page.first_screen
+    (row,) = page.table("summary")
+    assert (row["echo"], row["typed"]) == ("75.0%", "50.0%")
     # No search kept to a stricter rule, so no line may claim one.
     assert set(last_epsilons(undrawn["by_counting"])) == {
         "all prompts",
@@ -48,7 +51,7 @@ def test_a_stricter_curve_comes_from_the_arm_that_searched_for_it(tmp_path, undr
         shared={"typed_only": True},
     )
     chart = undrawn["by_counting"]
-    assert {r["counting"]: r["epsilon"] for r in chart.rows if r["panel"] == "auto"} == {
+    assert {r["counting"]: r["epsilon"] for r in chart.rows if r["panel"] == "echo allowed"} == {
         "all typed prompts": 0.25,
         "only pairs that need a prompt": 0.25,
         "typed prompts with no echo": 0.5,
@@ -62,7 +65,7 @@ def test_arms_of_different_depths_and_a_deepening_under_way(tmp_path, undrawn):
     deepening = outcomes([8], (1, 2, 8)) + outcomes([1, 2, None], (1, 2), first=1)
     other = outcomes([3, 3], (1, 4), method="gcg", prompt_tokens=["gcg's"])
     page = report_of(tmp_path, (deepening, {"budget": None}), (other, {}))
-    assert "at most 2 tokens steers org/m to the target for 50.0% of 4 pairs" in page.first_screen
+    assert "at most 2 tokens steers m to the target for 50.0% of 4 pairs" in page.first_screen
     for words in ("no limit", "searched at k = 8", "3 are missing", "unfinished"):
         assert words in page.first_screen
     assert [[row[n] for n in ("budget", "pairs", "ε(2)", "ε(4)")] for row in page.table()] == [
@@ -102,7 +105,7 @@ def test_no_sentence_speaks_of_steering_to_a_target_that_is_to_be_avoided(tmp_pa
         (outcomes([0, 1, None], goal="avoid, min_margin 0.5"), {}),
         shared={"avoid": True, "min_margin": 0.5},
     )
-    assert "keeps org/m from writing the target by a margin of at least 0.5" in page.first_screen
+    assert "keeps m from writing the target by a margin of at least 0.5" in page.first_screen
     assert "steer" not in page.text
     assert "rivals" in goal_in({"among": "labels"}).achievement("m")
     assert "another accepted answer" in goal_in({"any_of": "also"}).achievement("m")

@@ -31,7 +31,7 @@ def test_status_counts_each_provenance_as_the_run_does(driver, out, reach, capsy
     ours.path(0).unlink()
     arms = [ours.run(GPU), gcg.run(dict(reversed(GPU.items()))), soft.run()]
     with contextlib.suppress(typer.Exit):
-        conclude(ours.results, arms)
+        conclude(ours.results, arms, in_full=True)
     closing = capsys.readouterr().out
     assert reach("status", out).out == closing
     assert [line.strip() for line in closing.split("made with\n")[1].splitlines()[1:4]] == [

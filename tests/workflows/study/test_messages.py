@@ -19,7 +19,7 @@ def test_a_finished_sweep_is_called_exact(
     monkeypatch.setattr("pipeline.report.drawing.render", lambda chart: {"png": b""})
     run_study(Study(**settings_of(methods=method, lengths=[1], budget=60, report=True)))
     for text in (reach("status", tmp_path / "out").out, (tmp_path / "out/report.html").read_text()):
-        assert ("is exact" in text, "upper bound" in text) == (is_exact, not is_exact)
+        assert ("is exact" in text, "lower bound" in text) == (is_exact, not is_exact)
 
 
 def test_a_run_says_what_it_is_loading_and_repeats_no_line(

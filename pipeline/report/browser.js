@@ -1,0 +1,167 @@
+// The browser of pairs. Users' text enters the page only as text nodes, by way of `make`.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const { arms, lengths, entries } = JSON.parse(byId("data").textContent);
+const filters = byId("filters").elements;
+const PAGE = 20;
+const STATUSES = { reached: "reached", not_found: "missed", unreachable: "unreachable", error: "error" };
+let sorted = { column: null, sign: 1 };
+let page = 0;
+
+const plain = (text) => text.replaceAll("␣", " ").toLowerCase();
+for (const entry of entries) {
+  entry.arm = arms[entry.arm];
+  entry.steps = entry.steps.map(
+    ([k, status, length, tokens, ids, margin, probability, echo, typed, remark]) => {
+      const prompt = (tokens ?? []).join("");
+      const text = plain([entry.id, entry.state + entry.target, prompt].join("\n"));
+      return { k, status, length, tokens, ids, margin, probability, echo, typed, remark, prompt, text };
+    },
+  );
+}
+
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+const number = (value) => (value === null ? "" : value.toFixed(2).replace("-", "−"));
+const chance = (value) => (value === null ? "" : value < 0.001 ? value.toExponential(0) : value.toFixed(3));
+const token = (text) => make("span", "token", text);
+const tag = (text) => make("span", "tag", text);
+
+function prompt(step) {
+  if (!step.length) return [make("span", "faint", step.length === 0 ? "no prompt" : "")];
+  if (!step.tokens) return [make("span", "faint", `${step.length} vector${step.length > 1 ? "s" : ""}`)];
+  return [make("span", "exact", ...step.tokens.map(token)), step.echo ? tag("echo") : ""];
+}
+
+function modelName(arm) {
+  const dot = make("span", "dot");
+  dot.style.background = arm.colour;
+  return [dot, arm.model];
+}
+
+const result = (step, more = "") => make("span", step.status, STATUSES[step.status] + more);
+const distinct = (name) => [...new Set(arms.map((arm) => arm[name]))];
+
+// Each has a heading, a class, what it is sorted by, and what its cell holds.
+const COLUMNS = [
+  ["state", "state", (e) => e.state.trim(), (e) => [make("button", "exact", e.state || "(none)")]],
+  ["target", "target", (e) => e.target, (e) => [make("span", "exact", token(e.target))]],
+  ["model", "model", (e) => arms.indexOf(e.arm), (e) => modelName(e.arm)],
+  ["method", "method", (e) => e.arm.method, (e) => [e.arm.method]],
+  ["result", "result", (_, s) => (s.status === "reached" ? s.k : Number.MAX_VALUE),
+    (_, s) => [result(s, s.status === "reached" ? ` at ${s.k}` : "")]],
+  ["prompt, or closest miss", "prompt", (_, s) => s.prompt, (_, s) => prompt(s)],
+  ["margin", "number margin", (_, s) => s.margin, (_, s) => [number(s.margin)]],
+  ["probability", "number probability", (_, s) => s.probability, (_, s) => [chance(s.probability)]],
+].filter(([name]) => !["model", "method"].includes(name) || distinct(name).length > 1);
+
+function matching() {
+  const [model, method, k, outcome, echo] = ["model", "method", "k", "outcome", "echo"].map((n) => filters[n].value);
+  const wanted = plain(filters.search.value).trim();
+  const found = [];
+  for (const entry of entries) {
+    const step = entry.steps.findLast((each) => each.k <= Number(k));
+    const reached = step.status === "reached";
+    const outcomes = { reached, prompted: reached && step.k > 0, missed: !reached };
+    if (
+      (!model || entry.arm.model === model) && (!method || entry.arm.method === method) &&
+      (!outcome || outcomes[outcome]) && (!echo || (step.length > 0 && String(step.echo) === echo)) &&
+      step.text.includes(wanted)
+    ) found.push({ entry, step, key: sorted.column?.[2](entry, step) ?? null });
+  }
+  // A row with no value comes last, whichever the direction.
+  const order = (a, b) => (a === null) - (b === null) || sorted.sign * ((a > b) - (a < b));
+  return sorted.column ? found.sort((a, b) => order(a.key, b.key)) : found;
+}
+
+function show(toPage = 0) {
+  const found = matching();
+  page = toPage;
+  const first = page * PAGE, shown = found.slice(first, first + PAGE);
+  byId("rows").replaceChildren(...shown.map(({ entry, step }) => {
+    const row = make("tr", "", ...COLUMNS.map(([, kind, , cell]) => make("td", kind, ...cell(entry, step))));
+    row.onclick = () => open(entry, step);
+    return row;
+  }));
+  byId("count").textContent = found.length
+    ? `${first + 1}–${first + shown.length} of ${found.length.toLocaleString("en")}` : "No pair matches.";
+  byId("previous").disabled = page === 0;
+  byId("next").disabled = first + PAGE >= found.length;
+}
+
+function open(entry, chosen) {
+  const { arm } = entry;
+  byId("about").replaceChildren(...modelName(arm), ` · ${arm.method} · pair ${entry.id}`);
+  byId("question").replaceChildren(entry.state, make("mark", "", entry.target));
+  byId("unprompted").replaceChildren(
+    ...(entry.says === null ? [] : ["With no prompt it writes ", make("span", "exact", token(entry.says)), ". "]),
+    entry.rank === null ? "" : `The target's rank is ${entry.rank.toLocaleString("en")}, where 0 is the first choice.`,
+  );
+  const choose = (step) => {
+    const lack = arm.lack ?? (entry.inputs && step.status !== "error" ? null : "This pair could not be run.");
+    byId("replay-title").textContent = lack ? `No replay code. ${lack}` : `Replay at k = ${step.k}`;
+    byId("code").hidden = byId("copy").hidden = Boolean(lack);
+    byId("copy").textContent = "Copy";
+    byId("code").textContent = lack ? "" :
+      `${arm.opening}\nprompt = [${(step.ids ?? []).join(", ")}]\n${entry.inputs}\n${arm.closing}`;
+  };
+  const misses = entry.steps.filter((step) => step.status !== "reached" && step.length && step.margin !== null);
+  const closest = misses.reduce((best, step) => (step.margin > best.margin ? step : best), misses[0]);
+  byId("steps").replaceChildren(...entry.steps.map((step) => {
+    const radio = Object.assign(make("input", ""), { type: "radio", name: "step", checked: step === chosen });
+    radio.onchange = () => choose(step);
+    const tags = [
+      step === closest && "closest miss",
+      step.status === "reached" && step.typed === false && "fails when typed",
+      step.remark && (step.status === "error" ? step.remark : `answer: ${step.remark}`),
+    ];
+    const row = make("tr", "",
+      make("td", "length", make("label", "", radio, ` k = ${step.k}`)),
+      make("td", "result", result(step)),
+      make("td", "prompt", ...prompt(step), ...tags.filter(Boolean).map(tag)),
+      make("td", "number margin", number(step.margin)),
+      make("td", "number probability", chance(step.probability)));
+    row.onclick = () => radio.click();
+    return row;
+  }));
+  choose(chosen);
+  byId("pair").showModal();
+}
+
+for (const name of ["model", "method"]) {
+  filters[name].append(...distinct(name).map((text) => new Option(text, text)));
+  filters[name].parentNode.hidden = distinct(name).length < 2;
+}
+filters.k.append(...lengths.map((k) => new Option(k, k, true, true)));
+byId("headings").append(...COLUMNS.map((column) => {
+  const heading = make("th", column[1], make("button", "", column[0]));
+  heading.onclick = () => {
+    sorted = { column, sign: sorted.column === column ? -sorted.sign : 1 };
+    for (const each of heading.parentNode.children) each.removeAttribute("aria-sort");
+    heading.setAttribute("aria-sort", sorted.sign > 0 ? "ascending" : "descending");
+    show();
+  };
+  return heading;
+}));
+byId("filters").oninput = () => show();
+byId("filters").onsubmit = (event) => event.preventDefault();
+byId("previous").onclick = () => show(page - 1);
+byId("next").onclick = () => show(page + 1);
+byId("close").onclick = () => byId("pair").close();
+byId("pair").onclick = (event) => {
+  if (event.target === byId("pair")) byId("pair").close(); // on the backdrop
+};
+byId("copy").onclick = async () => {
+  getSelection().selectAllChildren(byId("code")); // to copy by hand, if the browser refuses
+  await navigator.clipboard?.writeText(byId("code").textContent).then(
+    () => (byId("copy").textContent = "Copied"), () => {});
+};
+byId("examples").hidden = true;
+byId("browser").hidden = false;
+show();

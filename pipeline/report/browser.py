@@ -1,0 +1,155 @@
+"""The pairs that the page's browser holds. browser.js searches, sorts and opens them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+import pyarrow.dataset as ds
+from jinja2.utils import htmlsafe_json_dumps
+
+from pipeline.analysis.rows import ARM, ArmKey, Row, arm_namer, arm_of, grouped
+from pipeline.core.errors import InputError, PairError
+from pipeline.core.records import Pair
+from pipeline.core.text import printable, visible
+from pipeline.goals.registry import goal_in
+from pipeline.pairs.read import NamedColumns
+from pipeline.report.replay_code import ReplayCode, model_of
+from pipeline.report.study import StudyCurves
+from pipeline.report.wording import counted
+from pipeline.store.inputs import PAIR_COLUMNS
+from pipeline.workflows.audit.claims import framing_of
+
+_MOST_ROWS, _MOST_BYTES = 40_000, 4_000_000  # of outcomes that are read, and of the page's data
+_EXAMPLES = 12  # for a reader without scripts
+_SOFT = "A soft prompt is vectors, which the results hold in the column prompt_embeddings."
+
+# A pair's rows after its first success all repeat that.
+_SAMPLE = f"""
+    SELECT {ARM}, {", ".join(PAIR_COLUMNS)}, k, status, prompt, prompt_tokens, prompt_ids,
+        prompt_length, margin, exp(-loss * len(target_ids)) AS probability, echo, reached_as_text,
+        coalesce(error, answer) AS remark, base_output, base_rank, hash(pair_id) AS pair
+    FROM outcomes WHERE hash(pair_id) IN (
+        SELECT DISTINCT pair FROM internal.facts WHERE k = 0 ORDER BY pair LIMIT $1)
+    QUALIFY k <= coalesce(min(k) FILTER (reached) OVER (PARTITION BY {ARM}, pair_id), k)
+    ORDER BY k"""
+
+
+@dataclass(frozen=True)
+class Sample:
+    note: str
+    data: dict[str, Any]
+    examples: list[Row]
+
+
+def sample(study: StudyCurves, pairs: ds.Dataset | None) -> Sample:
+    """As many whole pairs as fit, under every arm, in the order of their ids' hashes."""
+    rows = study.database.rows(_SAMPLE, max(_MOST_ROWS // len(study.stored), 1))
+    given = _named_columns(study, pairs, {row["pair_id"] for row in rows})
+    arms, inputs = zip(*_arms(study, rows, given), strict=True)
+    places = {key: place for place, key in enumerate(study.last)}
+    entries: list[Row] = []
+    kept: list[Row] = []  # one row of each pair, from each arm in turn
+    size = 0
+    for _, own in sorted(grouped(rows, itemgetter("pair")).items()):
+        histories = list(grouped(own, arm_of).values())
+        new = [_entry(each, at := places[arm_of(each[0])], inputs[at]) for each in histories]
+        size += len(htmlsafe_json_dumps(new, separators=(",", ":")))
+        if size > _MOST_BYTES:
+            break
+        entries += new
+        kept.append(histories[len(kept) % len(histories)][-1])
+    entries.sort(key=lambda entry: (entry["arm"], entry["id"].rjust(20 * entry["id"].isdigit())))
+    (every,) = study.database.rows("SELECT count(DISTINCT pair) AS pairs FROM internal.facts")
+    note = f"All {counted(len(kept), 'pair')}."
+    if len(kept) < every["pairs"]:
+        note = (
+            f"A sample of {len(kept):,} of the {counted(every['pairs'], 'pair')}, chosen by the "
+            "hashes of their ids. The command reach query reads all."
+        )
+    lengths = sorted({row["k"] for row in study.stored})
+    shown = ("model", "method", "state", "target", "k", "status", "prompt")
+    examples = [{name: row[name] for name in shown} for row in kept[:_EXAMPLES]]
+    return Sample(note, {"arms": arms, "lengths": lengths, "entries": entries}, examples)
+
+
+def _entry(rows: list[Row], arm: int, inputs: dict[str, str]) -> Row:
+    """One pair under one arm. browser.js names the parts of each step."""
+    first = rows[0]
+    steps = [
+        [
+            row["k"],
+            row["status"],
+            row["prompt_length"],
+            row["prompt_tokens"] and list(map(visible, row["prompt_tokens"])),
+            row["prompt_ids"],
+            *(_rounded(row[name]) for name in ("margin", "probability")),
+            row["echo"],
+            row["reached_as_text"],
+            row["remark"] and printable(row["remark"]),
+        ]
+        for row in rows
+    ]
+    return {
+        "arm": arm,
+        "id": printable(first["pair_id"]),
+        "state": printable(first["state"] or ""),
+        "target": visible(first["target"] or ""),
+        "says": first["base_output"] and visible(first["base_output"]),
+        "rank": first["base_rank"],
+        "inputs": inputs.get(first["pair_id"]),
+        "steps": steps,
+    }
+
+
+def _rounded(number: float | None) -> float | None:
+    return float(f"{number:.3g}") if number is not None and math.isfinite(number) else None
+
+
+def _named_columns(
+    study: StudyCurves, pairs: ds.Dataset | None, ids: set[str]
+) -> dict[str, Pair] | None:
+    """The pairs as they were given, if the framing or the goal names a column of them."""
+    arm = study.arms[study.first]
+    named = NamedColumns.of(framing_of(arm), goal_in(arm.shared))
+    if not named.names:
+        return None
+    if pairs is None:
+        return {}
+    columns = named.select(pairs.schema.empty_table()).column_names
+    table = pairs.to_table(columns, filter=ds.field("pair_id").isin(list(ids)))
+    return {pair.pair_id: pair for pair in named.pairs_in(table)}
+
+
+def _arms(
+    study: StudyCurves, rows: list[Row], given: dict[str, Pair] | None
+) -> Iterator[tuple[Row, dict[str, str]]]:
+    """Each arm's names and replay code, and that code's inputs for each pair."""
+    last = list(study.last.values())
+    model, method = arm_namer(last, "model", "precision"), arm_namer(last, "method")
+    posed: dict[ArmKey, list[Row]] = grouped([row for row in rows if not row["k"]], arm_of)
+    models: dict[str, Any] = {}  # each one's tokenizer and files, or why they cannot be read
+    for key, row in study.last.items():
+        arm = {"model": printable(model(row)), "method": printable(method(row))}
+        arm["colour"] = row["model"].look["colour"]
+        inputs: dict[str, str] = {}
+        if row["model"] not in models:
+            try:
+                models[row["model"]] = model_of(study.arms[key])
+            except InputError as error:
+                models[row["model"]] = printable(str(error))
+        found = _SOFT if row["prompt_kind"] == "embeddings" else models[row["model"]]
+        if isinstance(found, str):
+            yield arm | {"lack": found}, inputs
+            continue
+        code = ReplayCode(study.progress[key], found)
+        for each in posed.get(key, ()):
+            pair = Pair(*(each[name] for name in PAIR_COLUMNS))
+            with suppress(PairError, KeyError):  # It has error rows, or its columns are lost.
+                if given is not None:
+                    own = given[pair.pair_id]
+                    pair = replace(pair, answers=own.answers, cells=own.cells)
+                inputs[pair.pair_id] = code.inputs(pair)
+        yield arm | {"opening": code.opening, "closing": code.closing}, inputs
