@@ -1,8 +1,11 @@
-"""The time and the memory of a report on millions of outcome rows. It needs no model."""
+"""A report on a million outcome rows: its time, memory and size, and how fast its browser of pairs
+answers in Chromium. It needs no model.
+"""
 
 import resource
 import subprocess
 import sys
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
@@ -10,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import typer
 
+from benchmarks.chromium import chromium
 from pipeline.core.files import StoragePath
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.results import Results
@@ -19,6 +23,21 @@ from pipeline.store.writer import Writer
 LENGTHS = np.array([0, 1, 2, 3, 4, 6, 8, 10])
 SHARD = 256
 WORDS = pa.array([f" word{number}" for number in range(50_000)])
+USES = [
+    *(["[name=search]", text] for text in ("w", "word1", "")),
+    *(["[name=model]", name] for name in ("large", "")),
+    *(["[name=k]", k] for k in ("2", "10")),
+    *(["[name=outcome]", outcome] for outcome in ("missed", "")),
+    *(["[name=echo]", echo] for echo in ("true", "")),
+    *([f"#headings .{column}", None] for column in ("state", "margin")),
+]
+USE = """async ([selector, value]) => {
+    const control = document.querySelector(selector), started = performance.now();
+    if (value === null) control.click();
+    else Object.assign(control, { value }).dispatchEvent(new Event("input", { bubbles: true }));
+    await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
+    return performance.now() - started;
+}"""
 
 
 def simulated(arm: Arm, size: int, shard: int, rng: np.random.Generator) -> pa.Table:
@@ -56,7 +75,18 @@ def simulated(arm: Arm, size: int, shard: int, rng: np.random.Generator) -> pa.T
     return pa.table({name: columns.get(name, nothing) for name in OUTCOMES.names}).cast(OUTCOMES)
 
 
-def main(rows: int = 5_000_000) -> None:
+def answer_times(report: Path) -> tuple[float, list[float]]:
+    """In milliseconds: to open the page, and for each use of a filter or a heading."""
+    with chromium() as browser:
+        page, started = browser.new_page(), perf_counter()
+        page.goto(report.as_uri())
+        opening = 1000 * (perf_counter() - started)
+        print(page.text_content("#pairs .note"), page.text_content("#count"))
+        page.locator("#filters").scroll_into_view_if_needed()
+        return opening, [page.evaluate(USE, each) for each in USES * 5]
+
+
+def main(rows: int = 1_000_000) -> None:
     sizes = {"small": 10**8, "large": 10**9}
     shards = -(-rows // (len(sizes) * 3 * SHARD * len(LENGTHS)))
     arms = [
@@ -85,10 +115,15 @@ def main(rows: int = 5_000_000) -> None:
         started = perf_counter()
         subprocess.run([sys.executable, "-m", "pipeline", "report", folder], check=True)
         seconds = perf_counter() - started
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024  # Linux counts in KiB
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024  # Linux counts in KiB
+        size = (report := Path(folder, "report.html")).stat().st_size
+        opening, answers = answer_times(report)
     files = len(arms) * shards
     print(f"{files * SHARD * len(LENGTHS):,} rows in {files:,} files: ", end="")
     print(f"{seconds:.0f} s, peak {peak / 1e9:.2f} GB")
+    print(f"The page is {size / 1e6:.1f} MB and opens in {opening:.0f} ms.")
+    print(f"{len(answers)} filters and sorts: median {np.median(answers):.0f} ms, ", end="")
+    print(f"slowest {max(answers):.0f} ms, each until the next frame is drawn.")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,27 @@ class Heatmaps:
 
 
 @dataclass(frozen=True)
+class Dots:
+    """A row is a share `value` with its _low and _high, and any share `found` to set beside it."""
+
+    rows: list[Row]
+    name: Name  # of a dot's place on the vertical axis
+    panel: Name
+    legend: tuple[str, str]  # for the two
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A row is a cell `from` one name `to` another, with a `share` and its _low and _high."""
+
+    rows: list[Row]
+    panel: Name
+    order: list[str]  # of the names
+    from_label: str
+    to_label: str
+
+
+@dataclass(frozen=True)
 class Histograms:
     """A row is a bin, with the columns `from`, `to` and `count`."""
 
@@ -72,7 +93,7 @@ class TokenGrids:
     panel: Name
 
 
-Plot: TypeAlias = Lines | Heatmaps | Histograms | TokenBars | TokenGrids
+Plot: TypeAlias = Lines | Dots | Matrices | Heatmaps | Histograms | TokenBars | TokenGrids
 
 
 class Format(StrEnum):

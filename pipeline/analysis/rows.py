@@ -1,5 +1,6 @@
 """The rows behind a chart: how they are fetched, grouped and named."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -21,7 +22,7 @@ class Named(str):
     """A stored name that carries how it is shown. Keys, queries and CSV files see only the name."""
 
     label: str
-    look: dict[str, Any]  # of a model: its `colour`, `marker`, `family` and that family's `hue`
+    look: dict[str, Any]  # of a model: its colour, hue, marker, family, and its run and step
 
     def __new__(cls, name: str, label: str, **look: Any) -> Self:
         named = super().__new__(cls, name)
@@ -69,7 +70,8 @@ def arm_of(row: Row) -> ArmKey:
 
 def short_names(models: Iterable[str]) -> dict[str, str]:
     """Each model without its owner or parent folders, unless that leaves two with one name."""
-    last = {model: model.rstrip("/").rsplit("/")[-1] for model in models}
+    # A revision may hold slashes of its own, as refs/pr/1 does.
+    last = {m: re.sub(r"^(?:[^/@]+/(?=[^/@]+@)|.*/)", "", m.rstrip("/")) for m in models}
     counts = Counter(last.values())
     return {model: name if counts[name] == 1 else model for model, name in last.items()}
 

@@ -202,6 +202,7 @@ def _print_headlines(results: Results, arms: list[ArmProgress]) -> None:
                 | {name: with_interval(text) for name, text in summary.headline_cells(row).items()}
                 | summary.cost_cells(row)
                 | summary.prompt_cells(row)
+                | summary.chance_cell(row)
                 for key, row in headlines(database, arms).items()
             ]
 

@@ -60,7 +60,13 @@ class Canvas:
         self._fixed += fixed
 
     def panels(
-        self, rows: list[Row], title: Name, *, shared: bool = True, columns: int | None = None
+        self,
+        rows: list[Row],
+        title: Name,
+        *,
+        shared: bool = True,
+        columns: int | None = None,
+        height: float | None = None,
     ) -> dict[Axes, list[Row]]:
         """A panel for each title, with its rows. They stand in `grid`, which may end in gaps."""
         titles = dict(islice(grouped(rows, title).items(), MOST_PANELS))
@@ -68,7 +74,7 @@ class Canvas:
         fitting = max(int(self.width / _NARROWEST_PANEL), 1)
         columns = min(columns or min(_COLUMNS.get(count, 4), fitting), count)
         down, self.panel_width = -(-count // columns), self.width / columns
-        height = min(max(0.75 * self.panel_width, 1.5), 2.6 if down == 1 else 1.95)
+        height = height or min(max(0.75 * self.panel_width, 1.5), 2.6 if down == 1 else 1.95)
         self.add_height(squeezable=down * height, fixed=0.45 + 0.3 * (down == 1))
         self.grid = self.figure.subplots(down, columns, sharex=shared, sharey=shared, squeeze=False)
         panels = list(self.grid.flat[:count])

@@ -123,9 +123,16 @@ def differences(study: StudyCurves) -> Iterator[Section]:
 
 
 def model_size(study: StudyCurves) -> Iterator[Section]:
-    if len({row["parameters"] for row in study.main}) < 2:
+    """Of a run's checkpoints it takes the last."""
+    runs = grouped(study.main, lambda row: row["model"].look["run"]).values()
+    last = {max((r["model"] for r in own), key=lambda m: m.look["step"] or 0) for own in runs}
+    rows = [
+        row | {"family": _family(row)}
+        for row in study.main
+        if row["model"] in last or row["model"].look["step"] is None
+    ]
+    if len({row["parameters"] for row in rows}) < 2:
         return
-    rows = [row | {"family": _family(row)} for row in study.main]
     line, method = arm_namer(rows, "model", "precision"), arm_namer(rows, "method")
     shown = [row for each in grouped(rows, method).values() for row in _telling_lengths(each)]
     columns = min(len({row["k"] for row in shown}), _MOST_LENGTHS)
@@ -147,6 +154,19 @@ def model_size(study: StudyCurves) -> Iterator[Section]:
         )
         charts.insert(0, Chart("least_k_by_size", f"The mean least k {legend}", means, plot))
     yield Section("Model size", charts=charts)
+
+
+def training(study: StudyCurves) -> Iterator[Section]:
+    steps = [row | {n: row["model"].look[n] for n in ("run", "step")} for row in study.main]
+    runs = grouped([row for row in steps if row["step"] is not None], itemgetter("run")).values()
+    rows = [row for own in runs if len(grouped(own, itemgetter("step"))) > 1 for row in own]
+    if rows:
+        shown = [row | {"model": row["run"]} for row in thin_rows(rows, _MOST_CURVES)]
+        x, line = ("step", "training step"), "k = {k}".format_map
+        is_wide = max(r["step"] for r in rows) >= 30 * min(r["step"] for r in rows if r["step"])
+        plot = study.lines(shown, line, arm_namer(shown), x=x, log_x=is_wide, ordered="k")
+        caption = f"{_what(study)} through training, with 95% intervals. The CSV has every k."
+        yield Section("Training", charts=[Chart("by_step", caption, rows, plot)])
 
 
 def _telling_lengths(rows: list[Row]) -> list[Row]:

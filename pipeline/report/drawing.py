@@ -19,6 +19,7 @@ from pipeline.analysis.rows import Named, Row, grouped
 from pipeline.core.text import abbreviated, visible
 from pipeline.report.canvas import Canvas, legible, style
 from pipeline.report.names import HUES, MARKERS
+from pipeline.report.wording import Estimate
 
 _COLOURS = [middle for _, middle, _ in HUES]
 _DASHES = ("-", (0, (3.5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))  # for the lines of one model
@@ -27,6 +28,8 @@ _MOST_BANDS = 3  # More would blur into one, and are drawn as bars.
 _MOST_BARS = 12  # on one line
 _BAR_GAP = 1.6  # points between the bars of neighbouring lines
 _BARS_SHARE = 0.62  # of the room between two values of x, which their bars may take
+_POINT: Row = {"linestyle": "", "markersize": 4.4}  # a marker that stands alone
+_CELL_WIDTH = 0.62  # inches, for a percentage with its interval
 _GRID_COLUMNS = 8  # the last positions of a text
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -53,7 +56,12 @@ def _draw_lines(canvas: Canvas, plot: Lines) -> None:
     shown = [row for row in plot.rows if plot.panel(row) in canvas.titles]
     if plot.ordered:
         shown.sort(key=itemgetter(plot.ordered))
-    styles = _styles(plot, dict(list(grouped(shown, plot.line).items())[:MOST_LINES]))
+    lines = dict(list(grouped(shown, plot.line).items())[:MOST_LINES])
+    own = _styles({n: lines[n] for n in lines if n != plot.dashed}, ordered=bool(plot.ordered))
+    longest = max(map(len, grouped(shown, lambda row: (plot.panel(row), plot.line(row))).values()))
+    marks = _POINT if plot.joined else {"marker": ""} if longest > _MOST_MARKERS else {}
+    dashed = {"color": "black", "linestyle": "--", "zorder": 3}
+    styles = {name: own[name] | marks if name in own else dashed for name in lines}
     for axes, rows in panels.items():
         _draw_panel(canvas, axes, plot, rows, styles)
     _scale(canvas, plot, shown)
@@ -64,14 +72,13 @@ def _draw_lines(canvas: Canvas, plot: Lines) -> None:
     canvas.legend(legend)
 
 
-def _styles(plot: Lines, lines: dict[str, list[Row]]) -> dict[str, dict[str, Any]]:
+def _styles(own: dict[str, list[Row]], *, ordered: bool = False) -> dict[str, dict[str, Any]]:
     """A line that stands for a model has that model's colour. Other lines keep clear of those."""
-    own = {name: rows for name, rows in lines.items() if name != plot.dashed}
     models = {name: list(grouped(rows, lambda row: row.get("model"))) for name, rows in own.items()}
     firsts = [each[0] for each in models.values()]
     hues = {m.look["hue"] for each in models.values() for m in each if isinstance(m, Named)}
     styles: list[dict[str, Any]]
-    if plot.ordered:
+    if ordered:
         scale = mpl.colormaps["viridis"](np.linspace(0, 0.85, len(own)))
         styles = [{"color": c, "marker": m} for c, m in zip(scale, cycle(MARKERS), strict=False)]
     elif hues and max(map(len, models.values())) == 1 and len(set(firsts)) >= min(len(own), 2):
@@ -81,12 +88,7 @@ def _styles(plot: Lines, lines: dict[str, list[Row]]) -> dict[str, dict[str, Any
         order = sorted(range(len(HUES)), key=lambda hue: (hue in hues) != is_alone)
         looks = zip(own, cycle(order), cycle(MARKERS), strict=False)
         styles = [{"color": _COLOURS[hue], "marker": marker} for _, hue, marker in looks]
-    longest = max(map(len, grouped(plot.rows, lambda r: (plot.panel(r), plot.line(r))).values()))
-    bare: dict[str, Any] = {"marker": ""} if longest > _MOST_MARKERS else {}
-    bare |= {"linestyle": "", "markersize": 4.4} if plot.joined else {}
-    named = {name: style | bare for name, style in zip(own, styles, strict=True)}
-    dashed = {"color": "black", "linestyle": "--", "zorder": 3}
-    return {name: named.get(name, dashed) for name in lines}
+    return dict(zip(own, styles, strict=True))
 
 
 def _model_style(model: Named, variant: int) -> dict[str, Any]:
@@ -136,7 +138,11 @@ def _scale(canvas: Canvas, plot: Lines, rows: list[Row]) -> None:
     if all(isinstance(row[plot.x[0]], int) for row in rows):
         most = 6 if canvas.panel_width < 3 else 12
         axes.locator_params("x", nbins=most, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-    if plot.log_x:
+    xs = sorted({row[plot.x[0]] for row in rows})
+    has_zero = plot.log_x and len(xs) > 1 and xs[0] == 0
+    if has_zero:  # as training's step 0, which stands a little to the left of the next
+        axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(xs[1])), linscale=0.5)
+    elif plot.log_x:
         axes.set_xscale("log")
     if plot.log_y:
         axes.set_yscale("log", nonpositive="mask" if plot.share else "clip")
@@ -146,7 +152,9 @@ def _scale(canvas: Canvas, plot: Lines, rows: list[Row]) -> None:
     elif plot.share:
         axes.set(ylim=(-0.03, 1.03), yticks=np.linspace(0, 1, 6))
     for axis, is_log in ((axes.xaxis, plot.log_x), (axes.yaxis, plot.log_y)):
-        if is_log:
+        if is_log and has_zero and axis is axes.xaxis:
+            axis.set_major_formatter(lambda value, _: abbreviated(value))
+        elif is_log:
             low, high = axis.get_view_interval()
             is_narrow = axis is axes.xaxis and canvas.panel_width < 3
             few = (1.0,) if high > 300 * low else (1, 3) if is_narrow else (1, 2, 5)
@@ -159,6 +167,56 @@ def _scale(canvas: Canvas, plot: Lines, rows: list[Row]) -> None:
 
 def _percent(share: float, _: object) -> str:
     return f"{100 * share:.3g}%"
+
+
+def _draw_dots(canvas: Canvas, plot: charts.Dots) -> None:
+    names = grouped(plot.rows, plot.name)
+    styles, columns = _styles(names), 2 if canvas.width >= 4.5 else 1
+    panels = canvas.panels(plot.rows, plot.panel, columns=columns, height=0.15 * len(names) + 0.3)
+    mark: Row = {"color": "black", "marker": "|", "markersize": 7, "linestyle": ""}
+    for axes, rows in panels.items():
+        for name, own in grouped(rows, plot.name).items():
+            y, style = [list(names).index(name)], styles[name] | _POINT
+            axes.hlines(y, _column(own, "value_low"), _column(own, "value_high"), style["color"])
+            axes.plot(_column(own, "value"), y, **style)
+            axes.plot(_column(own, "found"), y, **mark)
+    axes = canvas.grid[0, 0]
+    axes.set_yticks(range(len(names)), [legible(name, 28) for name in names])
+    axes.set(xlim=(-0.03, 1.03), ylim=(len(names) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(_percent)
+    handles = Line2D([], [], color="grey", marker="o"), Line2D([], [], **mark)
+    canvas.legend(dict(zip(plot.legend, handles, strict=True)))
+
+
+def _draw_matrices(canvas: Canvas, plot: charts.Matrices) -> None:
+    ys, xs = (
+        [n for n in plot.order if n in grouped(plot.rows, itemgetter(s))] for s in ("from", "to")
+    )
+    columns = 2 if len(xs) * _CELL_WIDTH + 0.6 < canvas.width / 2 else 1
+    panels = canvas.panels(plot.rows, plot.panel, columns=columns, height=0.24 * len(ys) + 0.35)
+    room = (canvas.panel_width - 1.2 / columns) / len(xs)  # inches for a cell
+    for axes, rows in panels.items():
+        shares = np.full((len(ys), len(xs)), np.nan)
+        for row in (each for each in rows if each["share"] is not None):
+            y, x = ys.index(row["from"]), xs.index(row["to"])
+            shares[y, x], text = row["share"], f"{100 * row['share']:.0f}"
+            text += f" ({Estimate.of(row, 'share').interval})" * (room >= _CELL_WIDTH)
+            ink = "white" if row["share"] > 0.65 else "black"
+            axes.text(x, y, text, ha="center", va="center", size=7, color=ink)
+        edges = np.arange(len(xs) + 1) - 0.5, np.arange(len(ys) + 1) - 0.5
+        axes.pcolormesh(*edges, shares, cmap="Greens", vmin=-0.08, vmax=1, edgecolors="white")
+        labels = [legible(name, 24) for name in xs]
+        slant: Any = {"rotation": 20, "ha": "right", "rotation_mode": "anchor"}
+        axes.set_xticks(
+            range(len(xs)), labels, **slant if max(map(len, labels)) > 15 * room else {}
+        )
+        axes.set_yticks(range(len(ys)), [legible(name, 24) for name in ys])
+        axes.set_ylim(len(ys) - 0.5, -0.5)
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0)
+        axes.grid(False)
+    canvas.add_height(fixed=0.2)
+    canvas.label(plot.to_label, plot.from_label)
 
 
 def _draw_heatmaps(canvas: Canvas, plot: charts.Heatmaps) -> None:
@@ -234,6 +292,8 @@ def _column(rows: list[Row], name: str) -> list[float]:
 
 _DRAW: dict[type, Callable[[Canvas, Any], None]] = {
     Lines: _draw_lines,
+    charts.Dots: _draw_dots,
+    charts.Matrices: _draw_matrices,
     charts.Heatmaps: _draw_heatmaps,
     charts.Histograms: _draw_histograms,
     charts.TokenBars: _draw_bars,

@@ -11,8 +11,8 @@ from pipeline.core.errors import InputError, suggest
 from pipeline.report.wording import restriction
 from pipeline.store.manifest import Arm
 
-# A family has one hue, from light to dark in the study's order. The middles are Okabe and Ito's,
-# which readers with any colour vision can tell apart, and then some more.
+# A family, or a run's checkpoints, has one hue, from light to dark in the study's order. The first
+# four middles are Okabe and Ito's, which readers with any colour vision can tell apart.
 HUES = (
     ("#62c3dc", "#0072b2", "#1a1a5e"),
     ("#f0b030", "#d55e00", "#7a1414"),
@@ -27,13 +27,23 @@ MARKERS = "osD^vPX<>"
 _PART = r"[-_ ]?(?<![a-z\d.])(?:{})(?![a-z\d])"
 _COUNT = re.compile(_PART.format(r"[ae]?(?:\d+x)?\d+(?:[._]\d+)?[mb]\d?"), re.IGNORECASE)
 _WORD = re.compile(_PART.format("nano|tiny|mini|small|base|medium|large|xx?l"), re.IGNORECASE)
+_STEP = re.compile(
+    r"(?P<run>.+)@(?:.*?(?:step|checkpoint|ckpt|iter)[-_]?(?P<step>\d{1,12}).*|(?P<bare>\d{1,6}))"
+)
 
 
 def family(name: str) -> str:
     """A model's name without its size. A tuned model and its base are of different families."""
+    name = name.partition("@")[0] or name
     # In Qwen3-0.6B-Base, the word is no size.
     bare = (_COUNT if _COUNT.search(name) else _WORD).sub("", name)
     return re.sub(r"^distill?-?", "", bare, flags=re.IGNORECASE).strip("-_ ") or name
+
+
+def checkpoint(name: str) -> tuple[str, int | None]:
+    """The run and the step of a name such as pythia-14m@step1000. Other names have no step."""
+    found = _STEP.fullmatch(name)
+    return (found["run"], int(found["step"] or found["bare"])) if found else (name, None)
 
 
 def aliases(arms: Sequence[Arm], field: str) -> dict[str, str]:
@@ -52,14 +62,16 @@ def names_of(
     short = short_names(arm.model for arm in arms)
     labels = {"model": dict(short), "method": _method_labels(arms, soft)}
     _rename(labels, arms, renames)
-    families = {model: family(name) for model, name in short.items()}
+    steps = {model: checkpoint(name) for model, name in short.items()}
+    groups = {m: family(run) if step is None else f"{run}@" for m, (run, step) in steps.items()}
     models = {}
-    for place, (model, own) in enumerate(families.items()):
-        kin = [each for each in families if families[each] == own]
-        hue = list(dict.fromkeys(families.values())).index(own) % len(HUES)
+    for place, (model, (run, step)) in enumerate(steps.items()):
+        kin = [each for each in groups if groups[each] == groups[model]]
+        hue = list(dict.fromkeys(groups.values())).index(groups[model]) % len(HUES)
         depth = kin.index(model) / (len(kin) - 1) if len(kin) > 1 else 0.5
         look = {"colour": _shade(HUES[hue], depth), "marker": MARKERS[place % len(MARKERS)]}
-        models[model] = Named(model, labels["model"][model], family=own, hue=hue, **look)
+        traits = {"hue": hue, "family": family(run), "run": run, "step": step}
+        models[model] = Named(model, labels["model"][model], **look, **traits)
     methods = {method: Named(method, label) for method, label in labels["method"].items()}
     return {"model": models, "source": models, "other_model": models} | dict.fromkeys(
         ("method", "other_method"), methods

@@ -15,7 +15,7 @@ from pipeline.analysis.rows import Database, Row
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.core.files import StoragePath
 from pipeline.core.text import printable, write_csv
-from pipeline.report import browser, curves, search, splits, summary
+from pipeline.report import browser, curves, follow_ups, search, splits, summary
 from pipeline.report.names import aliases, names_of
 from pipeline.report.study import Choices, StudyCurves, opened
 from pipeline.report.tables import as_latex, as_markdown, cell
@@ -24,6 +24,7 @@ from pipeline.store.atomic import write
 from pipeline.store.folder import REPORT
 from pipeline.store.manifest import Arm
 from pipeline.store.results import Results
+from pipeline.store.schema import FOLLOW_UPS
 from pipeline.workflows.probes.registry import PROBES
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,12 @@ _USUAL_CHOICES, _USUAL_OUTPUT = Choices(), Output()
 # section if it has one to show.
 STUDY_SECTIONS = (
     curves.main,
+    follow_ups.miss_rate,
     summary.overview,
     splits.by_column,
     curves.model_size,
+    curves.training,
+    follow_ups.transfer,
     curves.soft_against_hard,
     curves.table,
     curves.differences,
@@ -108,17 +112,20 @@ def _soft_methods(database: Database, tables: Collection[str]) -> set[str]:
 
 
 def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
-    """In the order in which they were named."""
-    is_chosen = bool(models or methods)
-    models = _named("model", models, aliases(arms, "model"))
+    """In the order in which they were named, and then the chosen models' follow-ups."""
+    follow = [arm for arm in arms if arm.table in FOLLOW_UPS]
+    is_chosen, models = bool(models or methods), _named("model", models, aliases(arms, "model"))
+    arms = [arm for arm in arms if arm.table not in FOLLOW_UPS]
     methods = _named("method", methods, aliases(arms, "method"))
     kept = [arm for arm in arms if arm.model in models and arm.method in methods]
     if arms and not kept:
         had = ", ".join(dict.fromkeys(arm.method for arm in arms if arm.model in models))
-        raise InputError(f"None of those methods was run on those models. They have: {had}.")
+        raise InputError(
+            f"None of those methods was run on those models. They have: {had or 'none'}."
+        )
     if is_chosen:
         kept.sort(key=lambda arm: (models.index(arm.model), methods.index(arm.method)))
-    return kept
+    return kept + [arm for arm in follow if arm.model in models]
 
 
 def _named(flag: str, given: Sequence[str], known: dict[str, str]) -> list[str]:

@@ -53,9 +53,13 @@ def opened(tables: Mapping[str, Any], arms: Iterable[ArmProgress]) -> Iterator[D
 
 def headlines(database: Database, arms: Iterable[ArmProgress]) -> dict[ArmKey, Row]:
     """For each arm that has rows: its headline, its cost, and, of the `prompted` pairs that needed
-    a token prompt and got one, the shares `echo` and `typed`.
+    a token prompt and got one, the shares `echo` and `typed`; and the median `probability`.
     """
-    rows = {}
+    medians = database.rows(  # One that is not known is at least 0.
+        f"""SELECT {ARM}, median(coalesce(probability, 0)) AS median, bool_and(is_exact) AS is_exact
+        FROM chances WHERE prompt_length > 0 GROUP BY ALL HAVING count(probability) > 0"""
+    )
+    rows, chances = {}, {arm_of(row): row for row in medians}
     for key, progress in by_key(arms, "outcomes").items():
         tally, prompted = progress.tally, progress.tally.successes["all"]
         if tally.inputs:
@@ -66,6 +70,8 @@ def headlines(database: Database, arms: Iterable[ArmProgress]) -> dict[ArmKey, R
                 "most_budget": progress.most_given,
                 "prompted": prompted,
                 **{n: tally.successes[n] / prompted if prompted else None for n in _TRAITS},
+                "probability": chances.get(key, {}).get("median"),
+                "probability_is_exact": chances.get(key, {}).get("is_exact"),
             }
     return rows
 

@@ -22,6 +22,7 @@ from pipeline.report.wording import (
 from pipeline.store.footer import TIES, ties_in_words
 from pipeline.store.manifest import Arm, Manifest
 from pipeline.store.progress import ArmProgress
+from pipeline.store.schema import FOLLOW_UPS
 
 # These keep a study's first values when it is deepened, and an arm has the present ones.
 _DEEPENED = ("budget", "lengths", "pairs")
@@ -30,6 +31,8 @@ GLOSSES = {
     "rate": "Rate: r in ε(k) = ε(0) exp(-rk), where that fits; ε is the share not reached.",
     "echo": "Echo and typed: of the prompts found, those that repeat the target, and those that "
     "work as text.",
+    "probability": "Probability: the median chance that one of them also works under sampling at "
+    "temperature 1.",
 }
 
 
@@ -79,6 +82,13 @@ def prompt_cells(row: Row) -> Row:
     return {name: Estimate.of(row, name) for name in ("echo", "typed")}
 
 
+def chance_cell(row: Row) -> Row:
+    """Where other answers count, their chances are not stored."""
+    bound = "" if row["probability_is_exact"] else "at least "
+    known = row["probability"] is not None
+    return {"probability": Numeral(f"{bound}{row['probability']:.3f}") if known else NOTHING}
+
+
 def overview(study: StudyCurves) -> Iterator[Section]:
     lengths = {row["k"] for row in study.last.values()}
     end = study.heading(max(lengths)) if len(lengths) == 1 else f"{study.y[0]} at k"
@@ -87,6 +97,7 @@ def overview(study: StudyCurves) -> Iterator[Section]:
         | headline_cells(row)
         | {end: Estimate.of(row, study.y[0])}
         | prompt_cells(row)
+        | chance_cell(row)
         for rows in grouped(list(study.summary.values()), itemgetter("method")).values()
         for row in rows
     ]
@@ -103,7 +114,7 @@ def overview(study: StudyCurves) -> Iterator[Section]:
 
 
 def without_blanks(table: list[Row]) -> list[Row]:
-    filled = [name for name in table[0] if any(row[name] is not NOTHING for row in table)]
+    filled = [name for name in table[0] if any(row[name] != NOTHING for row in table)]
     return [{name: row[name] for name in filled} for row in table]
 
 
@@ -135,7 +146,9 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
             "a length out until all of its pairs have it."
         )
     for each in arms_progress:
-        if each.arm.table != "outcomes" and not each.complete:
+        if each.arm.table in FOLLOW_UPS and not each.complete:
+            yield f"The {each.arm.table} has missing or failed rows. reach status says which."
+        elif each.arm.table != "outcomes" and not each.complete:
             inputs = "lengths" if each.arm.table == "universal" else "inputs"
             yield (
                 f"{each.arm.table} ({each.arm.method}) on {each.arm.model}: of {each.arm.inputs:,} "
@@ -161,6 +174,7 @@ def _state_of_study(study: StudyCurves) -> str:
 
 
 def settings(study: StudyCurves, arms: list[Arm], manifest: Manifest | None) -> Iterator[Section]:
+    arms = [arm for arm in arms if arm.table not in FOLLOW_UPS]  # They have the study's settings.
     shared = {arm.table: _listed(_lasting(arm.shared)) for arm in arms}
     libraries = manifest.libraries[-1] if manifest and manifest.libraries else {}
     sentences = [f"For {table}, {listed}" for table, listed in shared.items() if listed]

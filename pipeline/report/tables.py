@@ -4,7 +4,6 @@ from typing import Any
 
 from pipeline.analysis.rows import Row, label_of
 from pipeline.core.text import Numeral, latex, markdown, plain, rounded, visible
-from pipeline.report.wording import Estimate
 
 _EXACT = ("prompt", "state", "target", "first_reading")  # columns whose white space matters
 _LONGEST_CELL = 40  # characters. A longer text is wrapped.
@@ -75,9 +74,11 @@ def _texts(table: list[Row]) -> tuple[list[bool], list[list[str]]]:
 def _latex_row(cells: list[str]) -> str:
     """Intervals stand in a smaller row below."""
     row = " & ".join(map(latex, cells)) + r" \\"
-    below = [rf"{{\tiny {latex(c.interval)}}}" if isinstance(c, Estimate) else "" for c in cells]
+    intervals = (getattr(text, "interval", "") for text in cells)
+    below = [each and rf"{{\tiny {latex(each)}}}" for each in intervals]
     return f"{row}[-3pt]\n{' & '.join(below)}" + r" \\[1pt]" if any(below) else row
 
 
 def with_interval(text: str) -> str:
-    return Numeral(f"{text} ({text.interval})") if isinstance(text, Estimate) else text
+    interval = getattr(text, "interval", "")
+    return Numeral(f"{text} ({interval})") if interval else text

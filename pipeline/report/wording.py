@@ -18,17 +18,15 @@ RESTRICTIONS = ("", "no echo", "no overlap")
 class Estimate(Numeral):
     """A figure, which a table gives with its 95% interval."""
 
-    interval: str
+    interval = ""
 
     @classmethod
-    def of(cls, row: Row, column: str, digits: int | None = None) -> Numeral:
-        """From the column and its _low and _high. It is a share, unless it has `digits`."""
+    def of(cls, row: Row, column: str, digits: int | None = None) -> "Estimate":
+        """From the column and any _low and _high. It is a share, unless it has `digits`."""
         if row.get(column) is None:
-            return NOTHING
+            return cls(NOTHING)
         figure = cls(percent(row[column]) if digits is None else f"{row[column]:.{digits}f}")
-        if f"{column}_low" not in row:
-            return Numeral(figure)
-        ends = row[f"{column}_low"], row[f"{column}_high"]
+        ends = (row[name] for name in (f"{column}_low", f"{column}_high") if name in row)
         texts = (f"{100 * end:.0f}" if digits is None else f"{end:.{digits}f}" for end in ends)
         figure.interval = "\N{EN DASH}".join(texts)
         return figure

@@ -42,6 +42,7 @@ def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
     report = Page(results)
     assert report.titles == [
         "The curve",
+        "Miss rate",
         "Summary",
         "Model size",
         "Soft against hard",
