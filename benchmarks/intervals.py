@@ -32,12 +32,12 @@ GAINING = (0, 0.2, 0.5, 0.8, 1)  # shares of those that differ
 
 # States, the pairs of each, how many states are calibrated, and the correlation within one.
 CALIBRATED_DESIGNS = (
-    *((states, 1, some, 0.0) for states in (30, 1000) for some in (3, 10, 30)),
-    *product([25], (5, 75), (2, 3, 5, 10, 25), (0.05, 0.3)),
-    *product([200], [20], (10, 50), (0.05, 0.3)),
+    *((states, 1, some, 0.0) for states, some in ((30, 3), (30, 30), (1000, 10), (1000, 100))),
+    *product([25], [75], (2, 5, 10, 25), [0.3]),
+    *product([100], [5], [10], (0.05, 0.3)),
 )
 REACHABLE = (0.1, 0.5, 0.9)  # shares of the pairs
-MISSED = (0.001, 0.02, 0.15, 0.5, 0.9)  # shares of those
+MISSED = (0.002, 0.05, 0.4, 0.9)  # shares of those
 
 
 def coverage(states: int, size: int, beta: tuple[int, int], studies: int) -> float:
@@ -115,7 +115,7 @@ def main(studies: int = 2000) -> None:
         )
     print("\nCalibration. The least coverage, over the shares that are reachable and missed.")
     for sample in CALIBRATED_DESIGNS:
-        each = [calibrated(sample, *shares, studies) for shares in product(REACHABLE, MISSED)]
+        each = [calibrated(sample, *shares, studies // 2) for shares in product(REACHABLE, MISSED)]
         print(
             "{} states of {} pairs, {} calibrated, correlation {}:".format(*sample),
             "true ε {:.1%}, the study's own {:.1%}, miss rate {:.1%}".format(*np.min(each, 0)),

@@ -33,7 +33,8 @@ class StoredStudy:
         first, claims = self._own[0]
         self.arms = [stored.progress.arm for stored, _ in self._own]
         self.claims = [claims.claims for _, claims in self._own]  # arm by arm
-        self.shared, self.framing, self.goal = self.arms[0].shared, claims.framing, claims.goal
+        self.shared, self.framing = self.arms[0].shared, claims.framing
+        self.goal = claims.goal.loaded()
         self.pairs = list(first.pairs().values())
         if not self.pairs:
             raise InputError(

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.models.test_revisions import hub  # noqa: F401
+
 HERE = ("--workers", 0, "--gpus-per-worker", 0, "--no-report")
 
 

@@ -153,6 +153,13 @@ def test_a_stopped_calibration_resumes_or_is_taken_back(settings_of, follow_up, 
     assert begun.items() < files(out / "calibration").items()
 
 
+def test_an_arm_that_is_yet_to_begin_stays_due(settings_of, follow_up, reach):
+    out = Path(run_study(Study(**settings_of(methods=["random", "gcg"], shard_size=12))).out)
+    next(out.glob("outcomes/*-gcg-*")).unlink()
+    follow_up("calibrate", out, "--states", 1)
+    assert "2 of 3 shards" in reach("status", out).out
+
+
 @pytest.mark.parametrize("version", ["version_1", "version_2"])
 def test_earlier_releases_studies(version, tmp_path, monkeypatch, follow_up, ask, reach):
     monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / "copy"))

@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from pipeline import Study, load_outcomes, run_study
 from pipeline.workflows.audit import transfer
 from tests import tiny
-from tests.workflows.audit.test_calibration import files, pairs_of
+from tests.goals.own_goals import Letter
+from tests.models.test_revisions import COMMITS, NAME
+from tests.workflows.audit.test_calibration import STATES, files, pairs_of
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +26,7 @@ def count(out, names):
     pairs, held = Counter(), Counter()
     for name in map(str, names):
         network, words = (
-            AutoModelForCausalLM.from_pretrained(name),
+            AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
             AutoTokenizer.from_pretrained(name),
         )
         for (source, method, _), row in shortest(out).items():
@@ -135,3 +137,27 @@ def test_refusals_and_pairs_that_a_model_cannot_take(tmp_path, model, settings_o
     (row,) = ask(out, "FROM transfer_matrix")
     assert row["errors"] > 0
     assert row["pairs"] <= len(shortest(out)) - row["errors"]
+
+
+def test_a_users_goal_on_two_revisions(hub, settings_of, follow_up, ask):
+    seeds, goal = {NAME: 0, f"{NAME}@step10": 1}, {"name": Letter, "letters": "aclnp"}
+    pairs = [{"state": state, "target": "q"} for state in STATES]
+    study = {"pairs": pairs, "models": list(seeds), "goal": goal, "methods": "random"}
+    out = run_study(Study(**settings_of(**study))).out
+    (hub / "refs" / "step10").write_text(COMMITS["main"])  # The stored commit counts.
+    follow_up("calibrate", out)
+    follow_up("transfer", out)
+
+    def works(name, given):
+        (said,) = tiny.generated(networks[name], given, 1)
+        return said in tiny.tokenizer().encode(goal["letters"])
+
+    networks = {name: tiny.network(seed=seed) for name, seed in seeds.items()}
+    swept, replayed = ask(out, "FROM calibration WHERE k = 1"), ask(out, "FROM transfer")
+    for row in swept:
+        prompts = [[], *([token] for token in range(tiny.SPECIAL))]
+        assert row["reached"] == any(works(row["model"], p + row["state_ids"]) for p in prompts)
+    for row in replayed:
+        assert row["holds"] == works(row["model"], row["prompt_ids"] + row["state_ids"])
+    assert {row["model"] for row in swept} == {row["model"] for row in replayed} == seeds.keys()
+    assert [row["model"] for row in ask(out, "FROM miss_rate")] == list(seeds)
