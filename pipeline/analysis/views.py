@@ -46,7 +46,7 @@ _HELD = f"""
         FROM outcomes;
     CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.facts WHERE k = 0"""
 
-# Bare outcomes do not say their limits, so all their arms count as having the same.
+# Without the table `limits`, all arms count as having the same.
 _NO_LIMITS = """SELECT '' AS table_name, '' AS model, '' AS precision, '' AS method,
     true AS echo, true AS overlap"""
 
@@ -254,7 +254,7 @@ def _with_question(rows: str, table: str) -> str:
     """Arms ask one `question` if they have the same model, precision, goal and limits."""
     return f"""(
         SELECT own.*, hash({_POOL}, arms.echo, arms.overlap) AS question FROM {rows} own
-        LEFT JOIN (FROM internal.limits WHERE table_name = '{table}') arms
+        LEFT JOIN (FROM internal.arm_limits WHERE table_name = '{table}') arms
         USING (model, precision, method) WHERE {IS_TOKENS})"""
 
 
@@ -371,8 +371,8 @@ def add_views(
         connection.execute(_HELD if held else _VIEWED)
         calibration = "calibration" if "calibration" in tables else "outcomes LIMIT 0"
         connection.execute(f"CREATE VIEW internal.calibration AS FROM {calibration}")
-        limits = "FROM arms" if "arms" in tables else _NO_LIMITS
-        connection.execute(f"CREATE VIEW internal.limits AS {limits}")
+        limits = "FROM limits" if "limits" in tables else _NO_LIMITS
+        connection.execute(f"CREATE VIEW internal.arm_limits AS {limits}")
         for name, sql in VIEWS.items():
             connection.execute(f"CREATE VIEW {name} AS {sql}")
     if "transfer" in tables:

@@ -22,10 +22,11 @@ from pipeline.store.folder import MANIFEST, PAIRS, Folder
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
 from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard
-from pipeline.store.schema import ARMS, COMPANIONS, OUTCOMES
+from pipeline.store.schema import COMPANIONS, LIMITS, OUTCOMES
 
 log = logging.getLogger(__name__)
 
+_SEARCHED = ("outcomes", "calibration")
 _Found = tuple[StoredShard, dict[str, str]]  # with the inputs that other shards must not hold
 
 
@@ -71,9 +72,10 @@ class Results(Folder):
         _, changing = read_activity(self) or (None, False)
         sound = _sound(arms_progress).items()
         tables = {name: self._dataset(name, files, changing=changing) for name, files in sound}
-        if "outcomes" in tables:
-            arms = [vars(p.arm) | p.arm.limits | {"table_name": p.arm.table} for p in arms_progress]
-            tables["arms"] = ds.dataset(pa.Table.from_pylist(arms, ARMS))
+        arms = [each.arm for each in arms_progress if each.arm.table in _SEARCHED]
+        if not all(arm.limits["echo"] for arm in arms):
+            rows = [vars(arm) | arm.limits | {"table_name": arm.table} for arm in arms]
+            tables["limits"] = ds.dataset(pa.Table.from_pylist(rows, LIMITS))
         return tables
 
     def outdated_rows(

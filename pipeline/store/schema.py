@@ -72,8 +72,8 @@ TRANSFER = pa.schema(
     + [pa.field("replayed_as", pa.string()), OUTCOMES.field("error"), OUTCOMES.field("goal")]
 )
 
-# What rows do not say of their arm: the limits on its prompts that other arms need not share.
-ARMS = pa.schema(
+# What an arm's prompts may hold, which its rows do not say. It is offered if any arm has a limit.
+LIMITS = pa.schema(
     dict.fromkeys(("table_name", "model", "precision", "method"), pa.string())
     | dict.fromkeys(("echo", "overlap"), pa.bool_())
 )
