@@ -13,6 +13,7 @@ _NAMES_BY_MODULE = {
     "api": "Summary run_study",
     "core.errors": "InputError RunError",
     "core.records": "Outcome",
+    "goals.goal": "Goal",
     "search.method": "Method",
     "search.task": "Task",
     "settings.study": "Study",

@@ -12,6 +12,7 @@ from .api import run_study as run_study
 from .core.errors import InputError as InputError
 from .core.errors import RunError as RunError
 from .core.records import Outcome as Outcome
+from .goals.goal import Goal as Goal
 from .search.method import Method as Method
 from .search.task import Task as Task
 from .settings.study import Study as Study

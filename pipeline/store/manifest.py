@@ -214,4 +214,9 @@ def _changes(old: dict[str, Any], new: dict[str, Any], owner: str) -> Iterator[s
     for key in dict.fromkeys([*old, *new]):
         if old.get(key) != new.get(key):
             was, now = json.dumps(old.get(key)), json.dumps(new.get(key))
+            if key == "vocabulary" and old.get(key) and new.get(key):  # It may be thousands long.
+                word = min(set(old[key]) ^ set(new[key]))
+                was, now = (
+                    f"{'with' if word in e[key] else 'without'} {word!r}" for e in (old, new)
+                )
             yield f"{key}{owner} was {was} and is now {now}"

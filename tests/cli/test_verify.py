@@ -150,6 +150,8 @@ def test_a_claim_that_needs_an_excluded_token_does_not_hold(reach, tmp_path):
     assert holding() == [True, True, True]
     assert holding("--ascii") == [True, False, True]
     assert holding("--ban", "X") == [False, True, True]
+    (tmp_path / "words.txt").write_text("x\n")
+    assert holding("--vocabulary", tmp_path / "words.txt")[:2] == [True, False]
 
 
 @pytest.mark.slow

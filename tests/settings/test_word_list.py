@@ -51,7 +51,7 @@ def test_a_study_is_known_by_its_words_and_keeps_them(settings_of, tmp_path, rea
     assert reach("verify", out).status == 0
     run_study(Study(**settings_of(vocabulary=[*WORDS, "long"])))
     assert load_outcomes(out).equals(before)
-    with pytest.raises(InputError, match="vocabulary was"):
+    with pytest.raises(InputError, match="vocabulary was with 'long' and is now without 'long'"):
         run_study(Study(**settings_of(vocabulary=WORDS)))
 
 

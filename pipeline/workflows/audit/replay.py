@@ -175,9 +175,9 @@ def _replayed(claim: Claim, goal: Goal, model: Model) -> Steps[Row]:
 
 
 def _held_to_limits(row: Row, claim: Claim, model: Model) -> Row:
-    """A prompt that works by a token that `ban` or `ascii` excludes does not hold."""
+    """A prompt that works by a token that the framing's limits exclude does not hold."""
     framing, vocabulary = model.layout.framing, model.vocabulary
-    if not row["holds"] or not (framing.ban or framing.ascii):
+    if not row["holds"] or not (framing.ban or framing.ascii or framing.vocabulary):
         return row
     ids = claim.prompt_ids if row["replayed_as"] == "ids" else vocabulary.encode(claim.prompt or "")
     tokens = np.array(ids, np.int64)
