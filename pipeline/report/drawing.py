@@ -30,6 +30,7 @@ _BAR_GAP = 1.6  # points between the bars of neighbouring lines
 _BARS_SHARE = 0.62  # of the room between two values of x, which their bars may take
 _POINT: Row = {"linestyle": "", "markersize": 4.4}  # a marker that stands alone
 _CELL_WIDTH = 0.62  # inches, for a percentage with its interval
+_LOG_TICKS = (tuple(range(1, 10)), (1, 2, 5), (1, 3))  # in a decade, if there is room for them
 _GRID_COLUMNS = 8  # the last positions of a text
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -102,7 +103,9 @@ def _draw_panel(
     canvas: Canvas, axes: Axes, plot: Lines, rows: list[Row], styles: dict[str, dict[str, Any]]
 ) -> None:
     x, y = plot.x[0], plot.y[0]
-    rows = sorted(rows, key=itemgetter(x))
+    every = _column(rows, x)
+    # An ε of 0 has no place on a log axis. An interval that ends there runs off its foot.
+    rows = sorted((r for r in rows if r[y] or not (plot.share and plot.log_y)), key=itemgetter(x))
     by_name = grouped(rows, plot.line)
     lines = {name: by_name[name] for name in styles if name in by_name}
     places = len(grouped(rows, itemgetter(x)))
@@ -129,6 +132,7 @@ def _draw_panel(
         shift = gap * (beside.index(name) - (len(beside) - 1) / 2)
         for artist in (*drawn, bars):
             artist.set_transform(offset_copy(axes.transData, canvas.figure, shift, 0, "points"))
+    axes.update_datalim([(min(every), 0), (max(every), 0)], updatey=False)
     if plot.level is not None:
         axes.axhline(plot.level, color="grey", linewidth=0.8)
 
@@ -140,12 +144,14 @@ def _scale(canvas: Canvas, plot: Lines, rows: list[Row]) -> None:
         axes.locator_params("x", nbins=most, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
     xs = sorted({row[plot.x[0]] for row in rows})
     has_zero = plot.log_x and len(xs) > 1 and xs[0] == 0
+    for each in canvas.grid.flat if plot.joined else ():
+        each.set_xmargin(0.1)
     if has_zero:  # as training's step 0, which stands a little to the left of the next
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(xs[1])), linscale=0.5)
     elif plot.log_x:
         axes.set_xscale("log")
     if plot.log_y:
-        axes.set_yscale("log", nonpositive="mask" if plot.share else "clip")
+        axes.set_yscale("log")
     if plot.share and plot.log_y:
         least = min((row[plot.y[0]] for row in rows if row[plot.y[0]]), default=0.1)
         axes.set_ylim(least / 2, 1.1)
@@ -156,9 +162,12 @@ def _scale(canvas: Canvas, plot: Lines, rows: list[Row]) -> None:
             axis.set_major_formatter(lambda value, _: abbreviated(value))
         elif is_log:
             low, high = axis.get_view_interval()
-            is_narrow = axis is axes.xaxis and canvas.panel_width < 3
-            few = (1.0,) if high > 300 * low else (1, 3) if is_narrow else (1, 2, 5)
-            axis.set_major_locator(LogLocator(subs=few if high > 4 * low else range(1, 10)))
+            room = 2.6 * (canvas.panel_width - 0.35) if axis is axes.xaxis else 11  # in labels
+            closest = {subs: np.diff(np.log10([*subs, 10])).min() for subs in _LOG_TICKS}
+            fitting = (subs for subs, gap in closest.items() if np.log10(high / low) <= room * gap)
+            axis.set_major_locator(LogLocator(subs=next(fitting, (1,))))
+            if axis is axes.xaxis and sum(low <= x <= high for x in axis.get_majorticklocs()) < 2:
+                axis.set_ticks([xs[0], xs[-1]])
             axis.set_major_formatter(lambda value, _: abbreviated(value))
             axis.set_minor_formatter(NullFormatter())
     if plot.share:

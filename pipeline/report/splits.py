@@ -81,9 +81,9 @@ def _banded(study: StudyCurves) -> Iterator[Chart]:
         rows = study.ask(f"FROM curve_by_{split} WHERE prompt_kind = 'tokens'")
         kept = [r for own in grouped(rows, arm_of).values() for r in _telling(own, everything)]
         shown, which = _some_arms(study, kept, split)
-        if len({row[split] for row in shown}) > 1:
-            if any(row["pairs"] < _FEWEST_PAIRS for row in rows):
-                which += f" Bands of under {_FEWEST_PAIRS} pairs are in the CSV."
+        bands = {row[split] for row in shown if everything or row["pairs"] >= _FEWEST_PAIRS}
+        if len(bands) > 1:
+            which += " The CSV also has the bands that are not drawn." * (len(kept) < len(rows))
             plot = study.lines(shown, _BAND, arm_namer(shown), ordered=split)
             yield Chart(f"by_{split}", caption + which, rows, plot)
 

@@ -31,7 +31,7 @@ GLOSSES = {
     "rate": "Rate: r in ε(k) = ε(0) exp(-rk), where that fits; ε is the share not reached.",
     "echo": "Echo and typed: of the prompts found, those that repeat the target, and those that "
     "work as text.",
-    "probability": "Probability: the median chance that one of them also works under sampling at "
+    "probability": "Probability: the median chance that a prompt found works under sampling at "
     "temperature 1.",
 }
 
@@ -105,9 +105,9 @@ def overview(study: StudyCurves) -> Iterator[Section]:
     missed = max(lengths) + 1 if len(lengths) == 1 else "one more than the longest k"
     caption = " ".join(
         (
-            f"{end}: the {study.y[1].removeprefix('ε, ')} within the longest length.",
+            f"The {study.y[1].removeprefix('ε, ')} at the longest length, and a summary of each "
+            "curve, with 95% intervals.",
             *(text.format(missed=missed) for name, text in GLOSSES.items() if name in table[0]),
-            "Intervals are 95%.",
         )
     )
     yield Section("Summary", "", [], table, caption, "summary")

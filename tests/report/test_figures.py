@@ -1,9 +1,13 @@
 """A study of several sizes, with and without echo, as its figures and tables show it."""
 
+from itertools import pairwise
+
+import numpy as np
 import pytest
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from pipeline.analysis.charts import Output
 from pipeline.analysis.rows import grouped
 from pipeline.core.files import StoragePath
 from pipeline.report import drawing
@@ -103,3 +107,27 @@ def test_a_model_has_one_colour_in_every_figure_however_many_are_shown(
             colours.setdefault(text.get_text().split(",")[0], set()).add(to_hex(line.get_color()))
     assert list(map(len, colours.values())) == [1] * 7
     assert len(set.union(*colours.values())) == 7
+
+
+@pytest.mark.slow
+def test_a_narrow_figure_with_a_log_axis_keeps_its_intervals_and_its_labels_apart(
+    report, undrawn, tmp_path, monkeypatch
+):
+    choices = Choices(["gpt2-large", "pythia-70m"], ["auto"], log=True)
+    write_report(Results.open(report[0].folder), choices, Output(3.3), StoragePath.of(tmp_path))
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    render(undrawn["curve"])
+    (axes,) = figures[0].axes
+    assert [list(line.get_xdata()) for line in axes.lines] == [[0, 1, 2]] * 2  # ε(4) is 0.
+    for band in axes.collections:
+        assert np.isfinite(axes.transData.transform(band.get_paths()[0].vertices)).all()
+    render(undrawn["by_size"])
+    figures[-1].draw_without_rendering()
+    axes = figures[-1].axes[0]
+    low, high = axes.get_xlim()
+    shown = [each for each in axes.get_xticklabels() if low <= each.get_position()[0] <= high]
+    assert len(shown) > 1
+    assert not any(
+        a.get_window_extent().overlaps(b.get_window_extent()) for a, b in pairwise(shown)
+    )

@@ -31,6 +31,7 @@ def test_the_miss_rate_and_the_transfer_stand_beside_the_curve_once_measured(
     page, exact = Page(results), miss_rate(results).to_pylist()
     assert page.titles[:2] == ["The curve", "Miss rate"]
     assert "reach calibrate" not in page.text
+    assert "missing" not in page.first_screen
     worst = max(exact, key=lambda row: (row["rate"] or 0, row["known"]))
     assert worst["missed"]
     assert f"missed {worst['missed']} of {worst['known']} pair" in page.text
