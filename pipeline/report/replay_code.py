@@ -26,7 +26,7 @@ tokenizer = hf.AutoTokenizer.from_pretrained({tokenizer}, clean_up_tokenization_
 model = hf.{kind}.from_pretrained(
     name, revision=revision, dtype={dtype}, device_map={device!a}, use_kernels=False{more}
 )
-{adapter}model.generation_config = hf.GenerationConfig({start})  # greedy, with no penalties
+{adapter}model.generation_config = hf.GenerationConfig()  # greedy, with no penalties
 batch = lambda ids: torch.tensor([ids], device=model.device)
 """
 _INT8 = (
@@ -44,7 +44,7 @@ for answer in answers:
 """
 _CAUSAL = {"decoder": "", "scored": "batch(ids + answer[:-1])"}
 _ENCODER_DECODER = {
-    "decoder": "decoder_input_ids=batch(start), ",
+    "decoder": "decoder_input_ids=batch(start), bos_token_id=start[0], ",
     "scored": "batch(ids), decoder_input_ids=batch(start + answer[:-1])",
 }
 
@@ -76,7 +76,6 @@ class ReplayCode:
             device="auto" if on_gpu else "cpu",
             more=_INT8 * (arm.precision == "int8" and not source.precision),
             adapter=adapter,
-            start="" if is_causal else "bos_token_id=0",
         )
         ids = "before + prompt + after" + " or unprompted" * self._layout.framing.stateless
         self.closing = _CLOSING.format(ids=ids, **_CAUSAL if is_causal else _ENCODER_DECODER)

@@ -47,7 +47,7 @@ def target_length(study: StudyCurves) -> Iterator[Section]:
             epsilon
         FROM curve_by_target_length"""
     )
-    if len({row["target_length"] for row in cells}) < 2:
+    if not _is_worth_drawing(study, cells, "target_length"):
         return
     shown, which = _some_arms(study, cells, "target_length")
     x, y = k_axis(shown), ("target_length", "target tokens")
@@ -81,11 +81,15 @@ def _banded(study: StudyCurves) -> Iterator[Chart]:
         rows = study.ask(f"FROM curve_by_{split} WHERE prompt_kind = 'tokens'")
         kept = [r for own in grouped(rows, arm_of).values() for r in _telling(own, everything)]
         shown, which = _some_arms(study, kept, split)
-        bands = {row[split] for row in shown if everything or row["pairs"] >= _FEWEST_PAIRS}
-        if len(bands) > 1:
+        if _is_worth_drawing(study, shown, split):
             which += " The CSV also has the bands that are not drawn." * (len(kept) < len(rows))
             plot = study.lines(shown, _BAND, arm_namer(shown), ordered=split)
             yield Chart(f"by_{split}", caption + which, rows, plot)
+
+
+def _is_worth_drawing(study: StudyCurves, rows: list[Row], split: str) -> bool:
+    fewest = 0 if study.choices.everything else _FEWEST_PAIRS
+    return len({row[split] for row in rows if row["pairs"] >= fewest}) > 1
 
 
 def _telling(rows: list[Row], with_rank_0: bool) -> list[Row]:

@@ -36,6 +36,8 @@ def assert_replays(results):
             exec(f"prompt = {ids}\n{entry['inputs']}\n{arm['closing']}", names)
             chance = math.exp(-row["loss"] * len(row["target_ids"]))
             assert said[1] == (repr(row["target"]), "has probability", pytest.approx(chance, 1e-3))
+            if k == 0:
+                assert said[0] == ("writes", repr(row["base_output"]))
             if row["goal"] == "say":
                 assert (said[0] == ("writes", repr(row["target"]))) == row["reached"]
     return said
