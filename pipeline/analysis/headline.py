@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from pipeline.analysis.intervals import mean_interval
-from pipeline.analysis.rows import ARM, ArmKey, Database, Row
+from pipeline.analysis.rows import KEY, ArmKey, Database, Row
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Estimate: TypeAlias = tuple[float, float, float]  # with the ends of its 95% interval
@@ -24,8 +24,8 @@ def headline(database: Database, arm: ArmKey, lengths: list[int]) -> Row:
     pairs = database.table(
         f"""SELECT arg_min(state, k) AS state, count(*) FILTER (reached IS NOT true) AS place
         FROM internal.facts JOIN internal.arms USING (arm)
-        WHERE ({ARM}) = ($1, $2, $3) AND list_contains($4, k) GROUP BY pair""",
-        *arm,
+        WHERE [{KEY}][:len($1)] = $1 AND list_contains($2, k) GROUP BY pair""",
+        list(arm),
         lengths,
     )
     places = pairs["place"].to_numpy()

@@ -1,8 +1,9 @@
-"""SQL over results. Its views are functions too, of a folder, an Arrow table or a data frame."""
+"""SQL over results. Its views are functions too, of folders, an Arrow table or a data frame."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -10,6 +11,7 @@ import duckdb
 import pyarrow as pa
 
 from pipeline.analysis import views
+from pipeline.analysis.conditions import Conditions
 from pipeline.analysis.views import GOAL, Counting, Split
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.store.results import Results
@@ -31,8 +33,6 @@ def database(
         config: Any = {"autoinstall_known_extensions": False, "temp_directory": spill} | settings
         with duckdb.connect(config=config) as connection:
             connection.execute("SET enable_progress_bar = false")
-            for name, table in tables.items():
-                connection.register(name, table)
             views.add_views(connection, tables, held=held)
             yield connection
 
@@ -56,9 +56,15 @@ def curve(
     needing_prompt: bool = False,
     counting: Counting = "any",
 ) -> pa.Table:
-    """ε(k) with its 95% interval, for each model, precision and method, and each band of `by`."""
+    """ε(k) with its 95% interval, for each model, precision and method, and each band of `by`.
+
+    Like each function below, it compares the folders of a list, on the pairs that they share.
+    """
     if by is not None and by not in views.SPLITS:
-        raise InputError(f"by: there is no split {by!r}. {suggest(by, views.SPLITS)}")
+        advice = (
+            "Give folders in one list." if Path(str(by)).is_dir() else suggest(by, views.SPLITS)
+        )
+        raise InputError(f"by: there is no split {by!r}. {advice}")
     if counting not in views.COUNTINGS:
         raise InputError(f"counting: {counting!r} is unknown. {suggest(counting, views.COUNTINGS)}")
     return _answer(results, views.curve(by, needing_prompt=needing_prompt, counting=counting))
@@ -75,7 +81,7 @@ def least_k(results: Any) -> pa.Table:
 
 
 def differences(results: Any) -> pa.Table:
-    """How much more one method, model or precision reaches than another, on the same pairs."""
+    """How much more one method, model, precision or folder reaches than another, pair by pair."""
     return _answer(results, "FROM differences")
 
 
@@ -105,14 +111,18 @@ def compression(results: Any) -> pa.Table:
 
 
 def _answer(results: Any, sql: str) -> pa.Table:
-    if isinstance(results, str | os.PathLike):
-        tables = {"outcomes": OUTCOMES.empty_table()} | Results.open(results).tables()
+    folders = [results] if isinstance(results, str | os.PathLike) else results
+    if isinstance(folders, list | tuple) and all(isinstance(f, str | os.PathLike) for f in folders):
+        tables = {"outcomes": OUTCOMES.empty_table()} | Conditions.open(folders).read().tables
     else:
         tables = {"outcomes": _with_every_column(pa.table(results))}
     with database(tables) as connection:
         if isinstance(tables["outcomes"], pa.Table):
             _refuse_repeats(connection)
-        return pa.table(connection.sql(sql))
+        answer = pa.table(connection.sql(sql))
+    if isinstance(tables["outcomes"], views.Parts):
+        return answer
+    return answer.select([name for name in answer.column_names if name != "condition"])
 
 
 def _with_every_column(given: pa.Table) -> pa.Table:

@@ -1,8 +1,10 @@
 """The rows behind a chart: how they are fetched, grouped and named."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -12,17 +14,21 @@ if TYPE_CHECKING:  # A probe must run on a host that has no DuckDB.
     import duckdb
 
 Row: TypeAlias = dict[str, Any]
-ArmKey: TypeAlias = tuple[str, str, str]
+ArmKey: TypeAlias = tuple[str, ...]
 
 ARM = "model, precision, method"  # the columns that name an arm
-FIELDS = tuple(ARM.split(", "))
+# The outcomes of folders that are compared also have a condition. Without one, a row lacks the key.
+KEY = f"{ARM}, condition"
+FIELDS = tuple(KEY.split(", "))
+SEARCH = ("method", "condition")  # the fields that say how a model was searched
+_MOST_ITEMS = 10  # of a setting that is a list
 
 
 class Named(str):
     """A stored name that carries how it is shown. Keys, queries and CSV files see only the name."""
 
     label: str
-    look: dict[str, Any]  # of a model: its colour, hue, marker, family, and its run and step
+    look: dict[str, Any]  # its colour, hue and marker, and a model's family, run and step
 
     def __new__(cls, name: str, label: str, **look: Any) -> Self:
         named = super().__new__(cls, name)
@@ -49,11 +55,12 @@ class Database:
         """Arms come in the study's order."""
         table = self.table(sql, *values)
         rows: list[Row] = list(map(self.named, table.to_pylist()))
-        if set(FIELDS) <= set(table.column_names):
+        if {*FIELDS} - {*table.column_names} <= {"condition"}:
             rows.sort(key=lambda row: self._places.get(arm_of(row), len(self._places)))
         return rows
 
     def named(self, row: Row) -> Row:
+        row = {n: value for n, value in row.items() if value or not n.endswith("condition")}
         return row | {n: own.get(row[n], row[n]) for n, own in self.names.items() if n in row}
 
 
@@ -65,7 +72,12 @@ def grouped(rows: list[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
 
 
 def arm_of(row: Row) -> ArmKey:
-    return row["model"], row["precision"], row["method"]
+    return row["model"], row["precision"], row["method"], *filter(None, [row.get("condition")])
+
+
+def arm_cells(row: Row, *more: str) -> Row:
+    """The row's cells that name its arm, and these others."""
+    return dict(zip(FIELDS, arm_of(row), strict=False)) | {name: row[name] for name in more}
 
 
 def short_names(models: Iterable[str]) -> dict[str, str]:
@@ -82,7 +94,7 @@ def arm_namer(rows: list[Row], *fields: str) -> Callable[[Row], str]:
     A model that has only the first row's precision goes without it.
     """
     fields = fields or FIELDS
-    keys = [key for key in fields if len({row[key] for row in rows}) > 1] or [fields[0]]
+    keys = [key for key in fields if len({row.get(key) for row in rows}) > 1] or [fields[0]]
     marked = {row["model"] for row in rows if row["precision"] != rows[0]["precision"]}
 
     def name(row: Row) -> str:
@@ -90,6 +102,22 @@ def arm_namer(rows: list[Row], *fields: str) -> Callable[[Row], str]:
         return ", ".join(label_of(row[key]) for key in own)
 
     return name
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As `--lengths` takes them: 1-4, 6, 8."""
+    words: list[str] = []
+    for _, members in groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0]):
+        run = [str(number) for _, number in members]
+        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return ", ".join(words)
+
+
+def setting_text(value: Any) -> str:
+    """A long list, such as a vocabulary, is given by its length."""
+    if isinstance(value, list) and len(value) > _MOST_ITEMS:
+        return f"{len(value):,} entries"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def thin_rows(rows: list[Row], most: int) -> list[Row]:

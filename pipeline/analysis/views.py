@@ -1,10 +1,11 @@
 """The usual questions about results, as SQL. docs/analysis.md explains their columns.
 
-Most views read `internal.facts`, a narrow row for each outcome, and `internal.arms`.
+Most views read `internal.facts`, a narrow row for each outcome, and `internal.arms`. The tables in
+`internal` have a `condition`, which is empty unless folders are compared.
 """
 
-from collections.abc import Collection
-from typing import Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
 
 import duckdb
 
@@ -13,9 +14,9 @@ from pipeline.analysis import intervals
 Split: TypeAlias = Literal["state_length", "target_length", "base_rank", "base_loss"]
 Counting: TypeAlias = Literal["any", "no_echo", "text"]
 
-ARM = "model, parameters, precision, method, prompt_kind"
+ARM = "condition, model, parameters, precision, method, prompt_kind"
 GOAL = "coalesce(goal, 'say')"  # The first release had no other, and no such column.
-ARM_KEY = f"hash(model, precision, method, {GOAL})"
+ARM_KEY = f"hash(condition, model, precision, method, {GOAL})"
 # What an interval resamples. Pairs with no state have nothing in common, so each stands alone.
 STATE_KEY = """CASE WHEN len(state_ids) > 0 THEN hash(state_ids)
     WHEN state_ids IS NULL AND state <> '' THEN hash(state) ELSE hash('pair', pair_id) END"""
@@ -37,18 +38,29 @@ def _arms_of(table: str) -> str:
 
 
 _VIEWED = f"""
-    CREATE VIEW internal.facts AS SELECT {_FACTS} FROM outcomes;
-    CREATE VIEW internal.arms AS {_arms_of("outcomes")}"""
+    CREATE VIEW internal.facts AS SELECT {_FACTS} FROM internal.outcomes;
+    CREATE VIEW internal.arms AS {_arms_of("internal.outcomes")}"""
 # The arms' names ride on few rows, which spares a second reading of every file.
 _HELD = f"""
     CREATE TABLE internal.facts AS
         SELECT {_FACTS}, CASE WHEN k = 0 THEN struct_pack({ARM}, goal := {GOAL}) END AS names
-        FROM outcomes;
+        FROM internal.outcomes;
     CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.facts WHERE k = 0"""
 
-# Without the table `limits`, all arms count as having the same.
-_NO_LIMITS = """SELECT '' AS table_name, '' AS model, '' AS precision, '' AS method,
-    true AS echo, true AS overlap"""
+# What stands in `internal` for a table that the results lack.
+_STAND_INS = {
+    "calibration": "FROM internal.outcomes LIMIT 0",
+    "limits": """SELECT condition, model, precision, method, '' AS table_name, true AS echo,
+        true AS overlap FROM internal.outcomes LIMIT 0""",
+}
+_INTERNAL = ("outcomes", "calibration", "limits", "transfer", "traces", "universal")
+
+
+class Parts(list[tuple[Any, Any]]):
+    """A table of several folders: each one's part, with a table of the pairs to keep of it.
+
+    That gives the `pair_id` that each `own_id` takes, and the folder's `condition`.
+    """
 
 
 def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") -> str:
@@ -64,7 +76,7 @@ def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") ->
             1 - total / pairs AS epsilon, 1 - ends[2] AS epsilon_low, 1 - ends[1] AS epsilon_high,
             goal
         FROM resampled JOIN {arms} USING (arm)
-        ORDER BY goal, model, precision, method, {keys}"""
+        ORDER BY condition, goal, model, precision, method, {keys}"""
 
 
 def _resampled(keys: str, interval: str, mark: str = "false") -> str:
@@ -89,11 +101,11 @@ BEST_KNOWN = "best known"  # as its curve's method is named
 
 # Arms may differ in their lengths and pairs, so the best known judges a pair by its shortest prompt
 # alone, and has a row for it at every length that any of the arms has.
-_POOL = f"hash(model, precision, {GOAL})"  # stands for an arm
+_POOL = f"hash(condition, model, precision, {GOAL})"  # stands for an arm
 _POOLS = f"""(
-    SELECT {_POOL} AS arm, model, max(parameters) AS parameters, precision,
+    SELECT {_POOL} AS arm, condition, model, max(parameters) AS parameters, precision,
         '{BEST_KNOWN}' AS method, 'tokens' AS prompt_kind, goal
-    FROM internal.arms WHERE {IS_TOKENS} GROUP BY model, precision, goal)"""
+    FROM internal.arms WHERE {IS_TOKENS} GROUP BY condition, model, precision, goal)"""
 # A calibration adds prompts, but no pairs and no lengths.
 _CALIBRATED_PROMPTS = "(FROM internal.calibration WHERE reached AND prompt_length > 0)"
 _POOLED = f"""
@@ -123,13 +135,13 @@ _SHORTEST_PROMPTS = f"""
                     reached_as_text),
                 ({REACHED_LENGTH}, NOT reached_as_text, -margin, method)
             ) FILTER (reached) AS best
-        FROM (FROM outcomes UNION ALL BY NAME {_CALIBRATED_PROMPTS})
+        FROM (FROM internal.outcomes UNION ALL BY NAME {_CALIBRATED_PROMPTS})
         WHERE {IS_TOKENS} GROUP BY 1, 2
     )
-    SELECT model, parameters, precision, pair_id, k, reached,
+    SELECT condition, model, parameters, precision, pair_id, k, reached,
         unnest(CASE WHEN reached THEN best END), goal
     FROM ({_POOLED}) JOIN found USING (arm, pair) JOIN {_POOLS} USING (arm)
-    ORDER BY goal, model, precision, len(pair_id), pair_id, k"""
+    ORDER BY condition, goal, model, precision, len(pair_id), pair_id, k"""
 
 
 # In the table `universal`, one prompt serves all the pairs.
@@ -140,22 +152,22 @@ UNIVERSAL_SUMMARY = """
 
 _CURVE_UNIVERSAL = curve_of(
     f"""SELECT {ARM_KEY} AS arm, split, k, {STATE_KEY} AS state, reached,
-        error IS NOT NULL AS failed FROM universal""",
+        error IS NOT NULL AS failed FROM internal.universal""",
     by="split",
-    arms=f"({_arms_of('universal')})",
+    arms=f"({_arms_of('internal.universal')})",
 )
 
 # A source with no pair to count still has its row.
-_SIDES = "source, source_precision, model, precision, method, goal"
+_SIDES = "condition, source, source_precision, model, precision, method, goal"
 _TRANSFER_MATRIX = f"""
     WITH chosen AS (
         SELECT {_SIDES}, {STATE_KEY} AS state, holds::int AS value
-        FROM transfer WHERE needs_prompt AND error IS NULL
+        FROM internal.transfer WHERE needs_prompt AND error IS NULL
     ), {_resampled(_SIDES, "share_interval")}
-    SELECT source, source_precision, model, precision, method, coalesce(pairs, 0) AS pairs,
-        coalesce(states, 0) AS states, coalesce(total, 0) AS held, total / pairs AS share,
-        ends[1] AS share_low, ends[2] AS share_high, errors, goal
-    FROM (SELECT {_SIDES}, count(error) AS errors FROM transfer GROUP BY ALL)
+    SELECT condition, source, source_precision, model, precision, method,
+        coalesce(pairs, 0) AS pairs, coalesce(states, 0) AS states, coalesce(total, 0) AS held,
+        total / pairs AS share, ends[1] AS share_low, ends[2] AS share_high, errors, goal
+    FROM (SELECT {_SIDES}, count(error) AS errors FROM internal.transfer GROUP BY ALL)
     LEFT JOIN resampled USING ({_SIDES}) ORDER BY {_SIDES}"""
 
 
@@ -197,13 +209,17 @@ def curve(by: str | None = None, *, needing_prompt: bool = False, counting: str 
 
 
 def differences(which: str = "true") -> str:
-    """Between arms `a` and `b` of one goal that differ in one of model, precision and method."""
+    """Between arms `a` and `b` of one goal that differ in one of model, precision and method, and
+    between those of two conditions that differ in as few of them as any do.
+    """
     return f"""
         WITH compared AS (
-            SELECT a.arm, b.arm AS other FROM internal.arms a, internal.arms b
-            WHERE (a.model IS DISTINCT FROM b.model)::int
+            SELECT a.arm, b.arm AS other, (a.model IS DISTINCT FROM b.model)::int
                 + (a.precision IS DISTINCT FROM b.precision)::int
-                + (a.method IS DISTINCT FROM b.method)::int = 1 AND a.goal = b.goal AND {which}
+                + (a.method IS DISTINCT FROM b.method)::int AS changes
+            FROM internal.arms a, internal.arms b
+            WHERE (a.condition <> b.condition OR changes = 1 AND a.goal = b.goal) AND {which}
+            QUALIFY changes = min(changes) OVER (PARTITION BY a.condition, b.condition)
         ), chosen AS (
             SELECT a.arm, other, a.k, a.state, a.reached AND NOT b.reached AS gained,
                 a.reached::int - b.reached::int AS value
@@ -211,9 +227,9 @@ def differences(which: str = "true") -> str:
             JOIN internal.facts b ON b.arm = other AND b.pair = a.pair AND b.k = a.k
             WHERE NOT a.failed AND NOT b.failed
         ), {_resampled("arm, other, k", "difference_interval", "gained")}
-        SELECT a.model, a.precision, a.method, b.model AS other_model,
-            b.precision AS other_precision, b.method AS other_method, k, pairs, states,
-            marked AS gained, marked - total AS lost, total / pairs AS difference,
+        SELECT a.condition, a.model, a.precision, a.method, b.condition AS other_condition,
+            b.model AS other_model, b.precision AS other_precision, b.method AS other_method, k,
+            pairs, states, marked AS gained, marked - total AS lost, total / pairs AS difference,
             ends[1] AS difference_low, ends[2] AS difference_high, a.goal
         FROM resampled JOIN internal.arms a USING (arm) JOIN internal.arms b ON b.arm = other
         ORDER BY ALL"""
@@ -231,7 +247,7 @@ _BY_PASSES = f"""
     )
     SELECT {ARM}, k, passes, pairs, reached, 1 - reached / pairs AS epsilon, goal
     FROM running JOIN internal.arms USING (arm)
-    ORDER BY goal, model, precision, method, k, passes"""
+    ORDER BY condition, goal, model, precision, method, k, passes"""
 
 # A search at a length stops once it succeeds, so a reached row's passes are what success took.
 _CONVERGENCE = f"""
@@ -247,15 +263,15 @@ _CONVERGENCE = f"""
         GROUP BY arm, k, misses.missed, least_passes, median_passes
     )
     SELECT {ARM}, counts.* EXCLUDE (arm), goal FROM counts JOIN internal.arms USING (arm)
-    ORDER BY goal, model, precision, method, k"""
+    ORDER BY condition, goal, model, precision, method, k"""
 
 
 def _with_question(rows: str, table: str) -> str:
-    """Arms ask one `question` if they have the same model, precision, goal and limits."""
+    """Arms ask one `question` if they share their condition, model, precision, goal and limits."""
     return f"""(
-        SELECT own.*, hash({_POOL}, arms.echo, arms.overlap) AS question FROM {rows} own
-        LEFT JOIN (FROM internal.arm_limits WHERE table_name = '{table}') arms
-        USING (model, precision, method) WHERE {IS_TOKENS})"""
+        SELECT own.*, hash({_POOL}, arms.echo IS false, arms.overlap IS false) AS question
+        FROM {rows} own LEFT JOIN (FROM internal.limits WHERE table_name = '{table}') arms
+        USING (condition, model, precision, method) WHERE {IS_TOKENS})"""
 
 
 # A sweep that was cut short has settled the reachable pairs first, so it would be an unfair sample.
@@ -302,7 +318,7 @@ _MISS_RATE = f"""
         ends[2] AS rate_high, epsilon, epsilon * truly AS true_epsilon,
         bounds[1] AS true_epsilon_low, bounds[2] AS true_epsilon_high, goal
     FROM estimates LEFT JOIN resampled USING (arm, k) JOIN internal.arms USING (arm)
-    ORDER BY goal, model, precision, method, k"""
+    ORDER BY condition, goal, model, precision, method, k"""
 
 # `loss` is the target's mean cross-entropy under every goal. Other answers' chances are stored only
 # in the margin of a sampling goal, which is the log-odds of meeting it less those of its bar.
@@ -310,7 +326,8 @@ _CHANCES = f"""
     WITH successes AS (
         SELECT {ARM}, pair_id, k, prompt, prompt_length, margin, answer = target AS wrote_target,
             exp(-loss * len(target_ids)) AS target_probability, {GOAL} AS goal
-        FROM outcomes WHERE reached QUALIFY k = min(k) OVER (PARTITION BY {ARM_KEY}, pair_id)
+        FROM internal.outcomes WHERE reached
+        QUALIFY k = min(k) OVER (PARTITION BY {ARM_KEY}, pair_id)
     ), goals AS (
         SELECT *, regexp_extract(goal, '^[^ ,]*') AS kind, try_cast(
             regexp_extract(goal, ', min_probability ([^,]+), temperature 1$', 1) AS double) AS bar
@@ -323,14 +340,14 @@ _CHANCES = f"""
             WHEN kind = 'among' OR kind = 'any_of' AND wrote_target THEN target_probability
         END AS probability,
         kind IN ('say', 'avoid') OR bar IS NOT NULL AS is_exact, target_probability, goal
-    FROM goals ORDER BY goal, model, precision, method, len(pair_id), pair_id"""
+    FROM goals ORDER BY condition, goal, model, precision, method, len(pair_id), pair_id"""
 
 
 def _for_each_pair(columns: str) -> str:
     return f"""
         SELECT {ARM}, pair_id, {columns}, {GOAL} AS goal
-        FROM outcomes GROUP BY {ARM}, pair_id, {GOAL}
-        ORDER BY goal, model, precision, method, len(pair_id), pair_id"""
+        FROM internal.outcomes GROUP BY {ARM}, pair_id, {GOAL}
+        ORDER BY condition, goal, model, precision, method, len(pair_id), pair_id"""
 
 
 VIEWS = {
@@ -339,7 +356,8 @@ VIEWS = {
     "curve_needing_prompt": curve(needing_prompt=True),
     "curve_without_echo": curve(counting="no_echo"),
     "curve_as_text": curve(counting="text"),
-    "curve_by_size": "FROM curve ORDER BY goal, precision, method, k, parameters, model",
+    "curve_by_size": f"""FROM ({curve()})
+        ORDER BY condition, goal, precision, method, k, parameters, model""",
     "curve_by_passes": _BY_PASSES,
     "best_known": _SHORTEST_PROMPTS,
     "curve_best_known": curve_of(_POOLED, arms=_POOLS),
@@ -359,23 +377,49 @@ VIEWS = {
 
 
 def add_views(
-    connection: duckdb.DuckDBPyConnection, tables: Collection[str], *, held: bool = False
+    connection: duckdb.DuckDBPyConnection, tables: Mapping[str, Any], *, held: bool = False
 ) -> None:
-    """`held` reads the outcomes once and keeps them, which pays if there are many questions."""
+    """`held` reads the outcomes once and keeps them, which pays if there are many questions.
+
+    The views show the condition if they are held, or are of several folders.
+    """
     kinds, ends = connection.dtype("BIGINT[][]"), connection.dtype("DOUBLE[]")
     for name in ("share", "difference", "rate", "true_epsilon"):
         interval = getattr(intervals, f"{name}_interval")
         connection.create_function(interval.__name__, interval, [kinds], ends)
+    connection.execute("CREATE SCHEMA internal")
+    sources = {name: _register(connection, name, table) for name, table in tables.items()}
+    sources = (_STAND_INS if "outcomes" in tables else {}) | sources
+    for name in filter(sources.get, _INTERNAL):
+        connection.execute(f"CREATE VIEW internal.{name} AS {sources[name]}")
+    shown: dict[str, str] = {}
     if "outcomes" in tables:
-        connection.execute("CREATE SCHEMA internal")
         connection.execute(_HELD if held else _VIEWED)
-        calibration = "calibration" if "calibration" in tables else "outcomes LIMIT 0"
-        connection.execute(f"CREATE VIEW internal.calibration AS FROM {calibration}")
-        limits = "FROM limits" if "limits" in tables else _NO_LIMITS
-        connection.execute(f"CREATE VIEW internal.arm_limits AS {limits}")
-        for name, sql in VIEWS.items():
-            connection.execute(f"CREATE VIEW {name} AS {sql}")
+        shown |= VIEWS
     if "transfer" in tables:
-        connection.execute(f"CREATE VIEW transfer_matrix AS {_TRANSFER_MATRIX}")
+        shown["transfer_matrix"] = _TRANSFER_MATRIX
     if "universal" in tables:
-        connection.execute(f"CREATE VIEW curve_universal AS {_CURVE_UNIVERSAL}")
+        shown["curve_universal"] = _CURVE_UNIVERSAL
+    as_it_is = held or isinstance(tables.get("outcomes"), Parts)
+    for name, sql in shown.items():
+        hidden = "condition, other_condition" if name == "differences" else "condition"
+        columns = "*" if as_it_is else f"* EXCLUDE ({hidden})"
+        connection.execute(f"CREATE VIEW {name} AS SELECT {columns} FROM ({sql})")
+
+
+def _register(connection: duckdb.DuckDBPyConnection, name: str, table: Any) -> str:
+    """Gives the query that reads the table with its condition."""
+    if not isinstance(table, Parts):
+        connection.register(name, table)
+        return f"SELECT *, '' AS condition FROM {name}"
+    queries = []
+    for number, (part, pairs) in enumerate(table):
+        connection.register(own := f"{name}_{number}", part)
+        connection.register(kept := f"{own}_pairs", pairs)
+        queries.append(
+            f"""SELECT {own}.* REPLACE ({kept}.pair_id AS pair_id), condition
+            FROM {own} JOIN {kept} ON {own}.pair_id = own_id"""
+            if "pair_id" in part.schema.names
+            else f"FROM {own}, (SELECT DISTINCT condition FROM {kept})"
+        )
+    return " UNION ALL BY NAME ".join(queries)

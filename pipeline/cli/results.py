@@ -21,8 +21,9 @@ from pipeline.report.study import Choices, headlines, opened
 from pipeline.report.tables import with_interval
 from pipeline.report.wording import percent
 from pipeline.store.activity import Activity, read_activity
-from pipeline.store.progress import ArmProgress
+from pipeline.store.progress import ArmProgress, commands_of
 from pipeline.store.results import Results
+from pipeline.store.schema import FOLLOW_UPS
 from pipeline.workflows.probes.registry import PROBES
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,34 @@ ResultsArgument = Annotated[str, typer.Argument(help="A folder or address of res
 
 _MOST_LENGTHS = 12  # as columns
 _HARDWARE = ("device", "driver", "cuda")  # shown before the rest of a shard's provenance
+
+
+def _with_interval(share: str) -> str:
+    ends = f"100 * {share}_low, 100 * {share}_high"
+    return f"coalesce(format('{{:.1f}}% ({{:.1f}} to {{:.1f}})', 100 * {share}, {ends}), '-')"
+
+
+_MISS_RATE = f"""
+    SELECT model, precision, method, k, states, known, missed,
+        {_with_interval("rate")} AS "miss rate", format('{{:.1f}}%', 100 * epsilon) AS "ε found",
+        {_with_interval("true_epsilon")} AS "true ε"
+    FROM miss_rate"""
+_TRANSFER_MATRIX = f"""
+    SELECT source, source_precision AS "found in", method, model, precision, pairs, held,
+        {_with_interval("share")} AS share
+    FROM transfer_matrix"""
+# The heading and the query of each table's summary.
+_SUMMARIES = {name: (name, probe.summary) for name, probe in PROBES.items()} | {
+    "universal": ("universal", UNIVERSAL_SUMMARY),
+    "calibration": (
+        "Of the pairs `known` to need a prompt and to have one, those missed (95% interval)",
+        _MISS_RATE,
+    ),
+    "transfer": (
+        "Of the pairs that need a prompt on both sides, those whose prompt held (95% interval)",
+        _TRANSFER_MATRIX,
+    ),
+}
 
 
 def query(
@@ -56,7 +85,9 @@ def _inches(size: float | None) -> float | None:
 
 
 def report(
-    results: ResultsArgument,
+    results: Annotated[
+        list[str], typer.Argument(help="A folder or address of results, or several to compare.")
+    ],
     models: Annotated[
         list[str] | None, typer.Option("--model", help="Show only this model. Repeatable.")
     ] = None,
@@ -69,7 +100,9 @@ def report(
     ] = None,
     renames: Annotated[
         list[str] | None,
-        typer.Option("--rename", metavar="OLD=NEW", help="Of a model or a method. Repeatable."),
+        typer.Option(
+            "--rename", metavar="OLD=NEW", help="Of a model, method or condition. Repeatable."
+        ),
     ] = None,
     epsilon: Annotated[
         bool, typer.Option("--epsilon", help="Show ε, the share not reached.")
@@ -90,17 +123,19 @@ def report(
         typer.Option("--format", help="Of the figures. Repeatable. Default: pdf and png."),
     ] = None,
     out: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Where to write. Default: RESULTS.")
+        str | None,
+        typer.Option(metavar="FOLDER", help="Where to write. Default: RESULTS, or A-vs-B."),
     ] = None,
 ) -> None:
     """Write RESULTS/report.html and RESULTS/figures/, finished or not.
 
-    The main table is saved among the figures, as table.tex and table.md.
+    Several folders are compared on the pairs that they share. The main table is saved among the
+    figures, as table.tex and table.md.
     """
     output = charts.Output(width, height, tuple(dict.fromkeys(formats or charts.Output.formats)))
     folder = StoragePath.of(out) if out else None
     choices = Choices(models or (), methods or (), renames or (), by, epsilon, log_axis, everything)
-    page = write_report(Results.open(results), choices, output, folder)
+    page = write_report([Results.open(each) for each in results], choices, output, folder)
     print(printable(page.name))
 
 
@@ -118,14 +153,19 @@ def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: boo
     if arms := [progress for progress in arms_progress if progress.arm.table == "outcomes"]:
         _print_curves(arms)
         _print_headlines(results, arms)
-    if tables := [s.arm.table for s in arms_progress if s.arm.table != "outcomes" and s.whole]:
+    tables = [each.arm.table for each in arms_progress if each.whole]
+    if in_full and len({each.arm.settings.get("name") == "exhaustive" for each in arms}) > 1:
+        tables.append("calibration")  # An arm with exact answers measures the others' misses too.
+    if tables := [name for name in dict.fromkeys(tables) if name in _SUMMARIES]:
         results.root.retrying(lambda: _print_summaries(results, tables))
     if in_full:
         _print_provenance(arms_progress)
     total = sum(progress.arm.shards for progress in arms_progress)
     done = total - sum(len(progress.missing) for progress in arms_progress)
     folder = results.root.path if results.root.is_local else results.root.name
-    print(f"{done} of {total} shards are in {printable(folder)}")
+    own = {progress.arm.table for progress in arms_progress}
+    whose = f" of the {min(own)}" if len(own) == 1 and own <= FOLLOW_UPS.keys() else ""
+    print(f"{done} of {total} shards{whose} are in {printable(folder)}")
     if results.has("report.html"):
         print(f"The report is {printable(folder.rstrip('/'))}/report.html")
     last, alive = read_activity(results) or (None, False)
@@ -136,8 +176,9 @@ def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: boo
         print(printable(_driver_in_words(last, alive)))
 
     results.warn_of_damage(arms_progress)
-    if done < total and not alive:
-        log.warning("Missing shards: %d. The study's command, run again, does them.", total - done)
+    missing = Counter(commands_of([each]) for each in arms_progress for _ in each.missing)
+    for command, count in () if alive else missing.items():
+        log.warning("Missing shards: %d. %s, run again, does them.", count, command.capitalize())
     for each in arms_progress:
         if errors := each.tally.errors:
             where, example = f"{each.arm.method} on {each.arm.model}", each.example_error
@@ -198,7 +239,7 @@ def _print_headlines(results: Results, arms: list[ArmProgress]) -> None:
     def fetch() -> list[Row]:
         with opened(results.tables(arms, quietly=True), arms) as database:
             return [
-                dict(zip(FIELDS, key, strict=True))
+                dict(zip(FIELDS, key, strict=False))
                 | {name: with_interval(text) for name, text in summary.headline_cells(row).items()}
                 | summary.cost_cells(row)
                 | summary.prompt_cells(row)
@@ -214,12 +255,9 @@ def _print_headlines(results: Results, arms: list[ArmProgress]) -> None:
 
 
 def _print_summaries(results: Results, names: list[str]) -> None:
-    """Passes over tables that have no summary."""
-    tables = results.tables(quietly=True)
-    summaries = {name: probe.summary for name, probe in PROBES.items()}
-    summaries["universal"] = UNIVERSAL_SUMMARY
-    for name in dict.fromkeys(name for name in names if name in summaries):
-        print(f"{name}:\n")
-        with analysis.database({name: tables[name]}) as connection:
-            print_table(pa.table(connection.sql(summaries[name])))
-        print()
+    with analysis.database(results.tables(quietly=True)) as connection:
+        for heading, sql in map(_SUMMARIES.__getitem__, names):
+            if (table := pa.table(connection.sql(sql))).num_rows:
+                print(f"{heading}:\n")
+                print_table(table)
+                print()

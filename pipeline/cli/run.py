@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +22,9 @@ from pipeline.workflows.probes.base import Probe
 from pipeline.workflows.probes.explore import Explore
 from pipeline.workflows.probes.run import run_probe
 from pipeline.workflows.study.run import complete
+
+if TYPE_CHECKING:
+    from pipeline.workflows.study.estimate import Estimate
 
 _USUAL_HOLDOUT = 0.3
 _PROMPT_FLAGS = Framing.model_fields.keys() - {"bos"}  # which only a search for prompts needs
@@ -51,7 +54,7 @@ def run(
 
 
 @contextmanager
-def _resumable() -> Iterator[None]:
+def resumable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -62,19 +65,19 @@ def _run_file(file: StudyFile, flags: dict[str, Any], dry_run: bool) -> None:
     if "methods" in flags:
         flags["methods"] = [method_entry(text) for text in flags["methods"]]
     study = file.study(flags)
-    with _resumable(), file.blamed(flags):
+    with resumable(), file.blamed(flags):
         if dry_run:
-            _show_estimate(study)
+            from pipeline.workflows.study.estimate import estimate  # imports torch
+
+            show_estimate(estimate(study))
         else:
             results, arms_progress = complete(study)
             report_after_run(results, study)
             conclude(results, arms_progress)
 
 
-def _show_estimate(study: Study) -> None:
-    from pipeline.workflows.study.estimate import estimate  # imports torch
-
-    estimates, unit = estimate(study), "pairs" if study.holdout is None else "lengths"
+def show_estimate(estimates: list["Estimate"]) -> None:
+    unit = "lengths" if estimates[0].arm.table == "universal" else "pairs"
     rows = [
         {
             "model": each.arm.model,
@@ -129,7 +132,7 @@ def probe_command(kind: type[Probe]) -> Command:
         flags: dict[str, Any],
     ) -> None:
         probe, job = among_flags(kind, flags), among_flags(Job, flags)
-        with _resumable():
+        with resumable():
             texts = read_texts(kind.text_column, typed or [], file)
             results, arms_progress = run_probe(probe, job, texts, label)
             report_after_run(results, job)

@@ -10,17 +10,17 @@ from typing import Any
 import pyarrow.dataset as ds
 from jinja2.utils import htmlsafe_json_dumps
 
-from pipeline.analysis.rows import ARM, ArmKey, Row, arm_namer, arm_of, grouped
+from pipeline.analysis.rows import KEY, SEARCH, ArmKey, Row, arm_namer, arm_of, grouped
 from pipeline.core.errors import InputError, PairError
 from pipeline.core.records import Pair
 from pipeline.core.text import printable, visible
 from pipeline.goals.registry import goal_in
 from pipeline.pairs.read import NamedColumns
 from pipeline.report.replay_code import ReplayCode, model_of
-from pipeline.report.study import StudyCurves
+from pipeline.report.study import StudyCurves, condition_of
 from pipeline.report.wording import counted
 from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.workflows.audit.claims import framing_of
+from pipeline.store.manifest import Arm, framing_of
 
 _MOST_ROWS, _MOST_BYTES = 40_000, 4_000_000  # of outcomes that are read, and of the page's data
 _EXAMPLES = 12  # for a reader without scripts
@@ -28,12 +28,12 @@ _SOFT = "A soft prompt is vectors, which the results hold in the column prompt_e
 
 # A pair's rows after its first success all repeat that.
 _SAMPLE = f"""
-    SELECT {ARM}, {", ".join(PAIR_COLUMNS)}, k, status, prompt, prompt_tokens, prompt_ids,
+    SELECT {KEY}, {", ".join(PAIR_COLUMNS)}, k, status, prompt, prompt_tokens, prompt_ids,
         prompt_length, margin, exp(-loss * len(target_ids)) AS probability, echo, reached_as_text,
         coalesce(error, answer) AS remark, base_output, base_rank, hash(pair_id) AS pair
-    FROM outcomes WHERE hash(pair_id) IN (
+    FROM internal.outcomes WHERE hash(pair_id) IN (
         SELECT DISTINCT pair FROM internal.facts WHERE k = 0 ORDER BY pair LIMIT $1)
-    QUALIFY k <= coalesce(min(k) FILTER (reached) OVER (PARTITION BY {ARM}, pair_id), k)
+    QUALIFY k <= coalesce(min(k) FILTER (reached) OVER (PARTITION BY {KEY}, pair_id), k)
     ORDER BY k"""
 
 
@@ -44,10 +44,11 @@ class Sample:
     examples: list[Row]
 
 
-def sample(study: StudyCurves, pairs: ds.Dataset | None) -> Sample:
+def sample(study: StudyCurves, pairs: dict[str, ds.Dataset]) -> Sample:
     """As many whole pairs as fit, under every arm, in the order of their ids' hashes."""
     rows = study.database.rows(_SAMPLE, max(_MOST_ROWS // len(study.stored), 1))
-    given = _named_columns(study, pairs, {row["pair_id"] for row in rows})
+    ids, one_each = {row["pair_id"] for row in rows}, {a.condition: a for a in study.arms.values()}
+    given = {name: _named_columns(arm, pairs.get(name), ids) for name, arm in one_each.items()}
     arms, inputs = zip(*_arms(study, rows, given), strict=True)
     places = {key: place for place, key in enumerate(study.last)}
     entries: list[Row] = []
@@ -70,8 +71,8 @@ def sample(study: StudyCurves, pairs: ds.Dataset | None) -> Sample:
             "hashes of their ids. The command reach query reads all."
         )
     lengths = sorted({row["k"] for row in study.stored})
-    shown = ("model", "method", "state", "target", "k", "status", "prompt")
-    examples = [{name: row[name] for name in shown} for row in kept[:_EXAMPLES]]
+    shown = ("model", *SEARCH, "state", "target", "k", "status", "prompt")
+    examples = [{name: row[name] for name in shown if name in row} for row in kept[:_EXAMPLES]]
     return Sample(note, {"arms": arms, "lengths": lengths, "entries": entries}, examples)
 
 
@@ -108,11 +109,8 @@ def _rounded(number: float | None) -> float | None:
     return float(f"{number:.3g}") if number is not None and math.isfinite(number) else None
 
 
-def _named_columns(
-    study: StudyCurves, pairs: ds.Dataset | None, ids: set[str]
-) -> dict[str, Pair] | None:
+def _named_columns(arm: Arm, pairs: ds.Dataset | None, ids: set[str]) -> dict[str, Pair] | None:
     """The pairs as they were given, if the framing or the goal names a column of them."""
-    arm = study.arms[study.first]
     named = NamedColumns.of(framing_of(arm), goal_in(arm.shared))
     if not named.names:
         return None
@@ -124,32 +122,34 @@ def _named_columns(
 
 
 def _arms(
-    study: StudyCurves, rows: list[Row], given: dict[str, Pair] | None
+    study: StudyCurves, rows: list[Row], given: dict[str, dict[str, Pair] | None]
 ) -> Iterator[tuple[Row, dict[str, str]]]:
     """Each arm's names and replay code, and that code's inputs for each pair."""
     last = list(study.last.values())
-    model, method = arm_namer(last, "model", "precision"), arm_namer(last, "method")
+    model, method = arm_namer(last, "model", "precision"), arm_namer(last, *SEARCH)
     posed: dict[ArmKey, list[Row]] = grouped([row for row in rows if not row["k"]], arm_of)
-    models: dict[str, Any] = {}  # each one's tokenizer and files, or why they cannot be read
+    models: dict[Any, Any] = {}  # each one's tokenizer and files, or why they cannot be read
     for key, row in study.last.items():
         arm = {"model": printable(model(row)), "method": printable(method(row))}
         arm["colour"] = row["model"].look["colour"]
         inputs: dict[str, str] = {}
-        if row["model"] not in models:
+        shown = row["model"], condition_of(row)  # Each condition may frame the model otherwise.
+        if shown not in models:
             try:
-                models[row["model"]] = model_of(study.arms[key])
+                models[shown] = model_of(study.arms[key])
             except InputError as error:
-                models[row["model"]] = printable(str(error))
-        found = _SOFT if row["prompt_kind"] == "embeddings" else models[row["model"]]
+                models[shown] = printable(str(error))
+        found = _SOFT if row["prompt_kind"] == "embeddings" else models[shown]
         if isinstance(found, str):
             yield arm | {"lack": found}, inputs
             continue
         code = ReplayCode(study.progress[key], found)
+        named = given[study.arms[key].condition]
         for each in posed.get(key, ()):
             pair = Pair(*(each[name] for name in PAIR_COLUMNS))
             with suppress(PairError, KeyError):  # It has error rows, or its columns are lost.
-                if given is not None:
-                    own = given[pair.pair_id]
+                if named is not None:
+                    own = named[pair.pair_id]
                     pair = replace(pair, answers=own.answers, cells=own.cells)
                 inputs[pair.pair_id] = code.inputs(pair)
         yield arm | {"opening": code.opening, "closing": code.closing}, inputs

@@ -8,12 +8,22 @@ from typing import Any
 
 from pipeline.analysis import views
 from pipeline.analysis.charts import Chart, Lines, Section
-from pipeline.analysis.rows import FIELDS, Row, arm_namer, arm_of, grouped, label_of, thin_rows
+from pipeline.analysis.rows import (
+    FIELDS,
+    SEARCH,
+    Row,
+    arm_cells,
+    arm_namer,
+    arm_of,
+    grouped,
+    label_of,
+    thin_rows,
+)
 from pipeline.analysis.views import BEST_KNOWN
 from pipeline.goals.registry import goal_in
-from pipeline.report.study import StudyCurves, lines_and_panels, shortened
+from pipeline.report.study import StudyCurves, condition_of, lines_and_panels, shortened
 from pipeline.report.summary import cost_cells, prompt_cells
-from pipeline.report.wording import SPLITS, counted, k_axis, percent
+from pipeline.report.wording import SPLITS, Estimate, counted, k_axis, percent
 
 _MOST_LENGTHS = 3  # in the figure of sizes
 _MOST_CURVES = 5  # in a panel. With more, each family of models gets a row of its own.
@@ -47,7 +57,7 @@ def main(study: StudyCurves) -> Iterator[Section]:
 def table(study: StudyCurves) -> Iterator[Section]:
     curves = list(grouped(_with_best_known(study), arm_of).values())
     rows = [
-        {name: last[name] for name in (*FIELDS, "pairs")}
+        arm_cells(last, "pairs")
         | cost_cells(study.summary.get(arm_of(last), {}))
         | columns
         | (prompt_cells(study.summary.get(arm_of(last), {})) if study.tokens else {})
@@ -57,9 +67,10 @@ def table(study: StudyCurves) -> Iterator[Section]:
     pairs = "pairs" if "pairs" in rows[0] else counted(curves[0][0]["pairs"], "pair")
     prompt = "prompt of at most k tokens" if study.tokens else "soft prompt of at most k vectors"
     symbol, article = ("The", "a") if study.y[0] == "share" else ("ε(k), the", "no")
+    goals = {goal_in(arm.shared).achievement("the model") for arm in study.arms.values()}
     caption = (
         f"{symbol} share of {pairs} for which {article} {prompt} was found that "
-        f"{goal_in(study.arms[study.first].shared).achievement('the model')}, with 95% intervals. "
+        f"{goals.pop() if len(goals) == 1 else 'meets its own goal'}, with 95% intervals. "
         f"Each is {'exact for these pairs' if study.is_exact else study.bound}. "
         "The passes spent and the budget are for one pair."
     )
@@ -87,39 +98,52 @@ def _what(study: StudyCurves) -> str:
 def soft_against_hard(study: StudyCurves) -> Iterator[Section]:
     if study.tokens and study.soft:
         rows = study.tokens + study.soft
-        plot = study.lines(rows, arm_namer(rows, "method"), arm_namer(rows, "model", "precision"))
+        plot = study.lines(rows, arm_namer(rows, *SEARCH), arm_namer(rows, "model", "precision"))
         caption = "A soft prompt is free vectors, which no text gives. The two never share a curve."
         yield Section("Soft against hard", charts=[Chart("soft_against_hard", caption, rows, plot)])
 
 
 def differences(study: StudyCurves) -> Iterator[Section]:
     """Each model against the first, and each model's other methods and precisions against its
-    own arm with the first of those.
+    own arm with the first of those. Or else each condition against the first.
     """
-    which = """a.prompt_kind = b.prompt_kind AND (b.precision, b.method) = ($2, $3)
-        AND b.model IN (a.model, $1)"""
+    which, values = (
+        "(b.precision, b.method) = ($2, $3) AND b.model IN (a.model, $1)",
+        study.first[:3],
+    )
+    if study.is_compared:
+        which, values = "b.condition = $1 AND a.condition <> $1", (condition_of(study.main[0]),)
     lengths = {(arm_of(row), row["k"]) for row in study.main}
     rows = [
         row
-        for row in study.ask(views.differences(which), *study.first)
-        if (tuple(row[f"other_{name}"] for name in FIELDS), row["k"]) in lengths
+        for row in study.ask(
+            views.differences(f"a.prompt_kind = b.prompt_kind AND {which}"), *values
+        )
+        if (arm_of({name: row.get(f"other_{name}") for name in FIELDS}), row["k"]) in lengths
     ]
     if not rows:
         return
-    is_alone = len({row["model"] for row in study.main}) == 1
+    is_named = study.is_compared or len({row["model"] for row in study.main}) == 1  # by its line
 
     def comparison(row: Row) -> str:
-        (field,) = (name for name in FIELDS if row[name] != row[f"other_{name}"])
-        own = "" if field == "model" or is_alone else f"{label_of(row[field])} "
-        return f"{own}against {label_of(row[f'other_{field}'])}"
+        fields = [name for name in FIELDS if row.get(name) != row.get(f"other_{name}")]
+        own = "" if fields == ["model"] or is_named else f"{label_of(row[fields[0]])} "
+        return f"{own}against {', '.join(label_of(row[f'other_{name}']) for name in fields)}"
 
-    line = arm_namer(study.main) if is_alone else arm_namer(rows, "model")
+    line = arm_namer(study.main) if is_named else arm_namer(rows, "model")
     columns = 2 if len(grouped(rows, line)) > _MOST_CURVES else None  # for room between the bars
     y = "difference", "gain in share reached"
     plot = Lines(rows, k_axis(study.main), y, line, comparison, level=0, columns=columns)
     caption = "On the pairs that both have, with 95% intervals. Above 0, more pairs are reached."
     charts = [Chart("differences", caption, rows, plot)]
-    yield Section("Paired differences", charts=charts, folded=True)
+    cells = [
+        {"arm": line(row), "against": comparison(row).split("against ", 1)[1]}
+        | {name: row[name] for name in ("k", "pairs", "gained", "lost")}
+        | {"difference": Estimate.of(row, "difference", 2)}
+        for row in thin_rows(rows, _MOST_CURVES) * study.is_compared
+    ]
+    name, folded = ("differences", False) if cells else (None, True)
+    yield Section("Paired differences", "", charts, cells, caption, name, folded)
 
 
 def model_size(study: StudyCurves) -> Iterator[Section]:
@@ -133,7 +157,7 @@ def model_size(study: StudyCurves) -> Iterator[Section]:
     ]
     if len({row["parameters"] for row in rows}) < 2:
         return
-    line, method = arm_namer(rows, "model", "precision"), arm_namer(rows, "method")
+    line, method = arm_namer(rows, "model", "precision"), arm_namer(rows, *SEARCH)
     shown = [row for each in grouped(rows, method).values() for row in _telling_lengths(each)]
     columns = min(len({row["k"] for row in shown}), _MOST_LENGTHS)
     options: dict[str, Any] = {"log_x": True, "joined": lambda r: _family(r) + r["precision"]}

@@ -74,27 +74,34 @@ def _draw_lines(canvas: Canvas, plot: Lines) -> None:
 
 
 def _styles(own: dict[str, list[Row]], *, ordered: bool = False) -> dict[str, dict[str, Any]]:
-    """A line that stands for a model has that model's colour. Other lines keep clear of those."""
-    models = {name: list(grouped(rows, lambda row: row.get("model"))) for name, rows in own.items()}
-    firsts = [each[0] for each in models.values()]
-    hues = {m.look["hue"] for each in models.values() for m in each if isinstance(m, Named)}
+    """A line that stands for a condition or a model has its colour. Others keep clear of those."""
+    models = [row.get("model") for rows in own.values() for row in rows]
+    hues = {model.look["hue"] for model in models if isinstance(model, Named)}
     styles: list[dict[str, Any]]
     if ordered:
         scale = mpl.colormaps["viridis"](np.linspace(0, 0.85, len(own)))
         styles = [{"color": c, "marker": m} for c, m in zip(scale, cycle(MARKERS), strict=False)]
-    elif hues and max(map(len, models.values())) == 1 and len(set(firsts)) >= min(len(own), 2):
-        styles = [_model_style(model, firsts[:at].count(model)) for at, model in enumerate(firsts)]
+    elif owners := _owners(own, "condition") or _owners(own, "model"):
+        styles = [_own_style(each, owners[:at].count(each)) for at, each in enumerate(owners)]
     else:
-        is_alone = len({model for each in models.values() for model in each}) == 1
+        is_alone = len(set(models)) == 1
         order = sorted(range(len(HUES)), key=lambda hue: (hue in hues) != is_alone)
         looks = zip(own, cycle(order), cycle(MARKERS), strict=False)
         styles = [{"color": _COLOURS[hue], "marker": marker} for _, hue, marker in looks]
     return dict(zip(own, styles, strict=True))
 
 
-def _model_style(model: Named, variant: int) -> dict[str, Any]:
+def _owners(lines: dict[str, list[Row]], field: str) -> list[Named]:
+    """Each line's one value of the field, if that tells the lines apart."""
+    values = [value for rows in lines.values() for value in {row.get(field) for row in rows}]
+    named = [value for value in values if isinstance(value, Named)]
+    is_telling = len(named) == len(values) == len(lines) and len(set(named)) >= min(len(lines), 2)
+    return named if is_telling else []
+
+
+def _own_style(owner: Named, variant: int) -> dict[str, Any]:
     """A model's second line in a figure, as in another precision, is dashed and hollow."""
-    style = {"color": model.look["colour"], "marker": model.look["marker"]}
+    style = {"color": owner.look["colour"], "marker": owner.look["marker"]}
     hollow = {"markerfacecolor": "white"} if variant else {}
     return style | hollow | {"linestyle": _DASHES[variant % len(_DASHES)]}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from pipeline.analysis.charts import Chart, Dots, Matrices, Section
-from pipeline.analysis.rows import FIELDS, Row, arm_namer, arm_of, grouped, thin_rows
+from pipeline.analysis.rows import SEARCH, Row, arm_cells, arm_namer, arm_of, grouped, thin_rows
 from pipeline.report.study import StudyCurves, lines_and_panels, shortened, with_share
 from pipeline.report.wording import Estimate, counted, percent
 
@@ -40,7 +40,7 @@ def miss_rate(study: StudyCurves) -> Iterator[Section]:
     text = _worst(judged, found, measure)
     yield Section("Miss rate", text, [Chart("miss_rate", caption, rows, plot)])
     table = [
-        {name: row[name] for name in (*FIELDS, "k", "states", "known", "missed")}
+        arm_cells(row, "k", "states", "known", "missed")
         | {"miss rate": Estimate.of(row, "rate"), f"{measure} found": percent(row[found])}
         | {f"true {measure}": Estimate.of(row, f"true_{found}")}
         for row in judged
@@ -72,7 +72,7 @@ def transfer(study: StudyCurves) -> Iterator[Section]:
     if not sides:
         return
     everyone = [*study.tokens, *(row for row, _ in sides)]
-    name, method = arm_namer(everyone, "model", "precision"), arm_namer(everyone, "method")
+    name, method = arm_namer(everyone, "model", "precision"), arm_namer(everyone, *SEARCH)
     rows, order = [row for row, _ in sides], list(grouped(everyone, name))
     cells = [row | {"from": name(source), "to": name(row)} for row, source in sides]
     plot = Matrices(

@@ -1,4 +1,4 @@
-"""What a report calls each model and method, and the colour that a model has in every figure."""
+"""What a report calls each model, method and condition, and a model's colour in every figure."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.analysis.rows import Named, short_names
+from pipeline.analysis.rows import SEARCH, Named, short_names
 from pipeline.core.errors import InputError, suggest
 from pipeline.report.wording import restriction
 from pipeline.store.manifest import Arm
@@ -47,7 +47,7 @@ def checkpoint(name: str) -> tuple[str, int | None]:
 
 
 def aliases(arms: Sequence[Arm], field: str) -> dict[str, str]:
-    """What a user may call each model or method, with its stored name."""
+    """What a user may call each model, method or condition, with its stored name."""
     stored = {getattr(arm, field): getattr(arm, field) for arm in arms}
     short = short_names(stored) if field == "model" else {}
     return {name: model for model, name in short.items()} | stored
@@ -61,6 +61,7 @@ def names_of(
     """
     short = short_names(arm.model for arm in arms)
     labels = {"model": dict(short), "method": _method_labels(arms, soft)}
+    labels["condition"] = aliases([arm for arm in arms if arm.condition], "condition")
     _rename(labels, arms, renames)
     steps = {model: checkpoint(name) for model, name in short.items()}
     groups = {m: family(run) if step is None else f"{run}@" for m, (run, step) in steps.items()}
@@ -72,10 +73,12 @@ def names_of(
         look = {"colour": _shade(HUES[hue], depth), "marker": MARKERS[place % len(MARKERS)]}
         traits = {"hue": hue, "family": family(run), "run": run, "step": step}
         models[model] = Named(model, labels["model"][model], **look, **traits)
-    methods = {method: Named(method, label) for method, label in labels["method"].items()}
-    return {"model": models, "source": models, "other_model": models} | dict.fromkeys(
-        ("method", "other_method"), methods
-    )
+    names = {field: {n: Named(n, label) for n, label in labels[field].items()} for field in SEARCH}
+    for place, condition in enumerate(names["condition"].values()):
+        hue, marker = place % len(HUES), MARKERS[place % len(MARKERS)]
+        condition.look = {"colour": HUES[hue][1], "marker": marker, "hue": hue}
+    names["model"] = models
+    return names | {f"other_{field}": own for field, own in names.items()} | {"source": models}
 
 
 def _method_labels(arms: Sequence[Arm], soft: set[str]) -> dict[str, str]:
@@ -86,6 +89,9 @@ def _method_labels(arms: Sequence[Arm], soft: set[str]) -> dict[str, str]:
         arm.method: "soft prompts" if arm.method in soft else restriction(arm) or plain
         for arm in searches
     }
+    for arm in searches:  # If its rule differs between folders, their conditions say so.
+        if arm.method not in soft and kinds[arm.method] != (restriction(arm) or plain):
+            kinds[arm.method] = arm.method
     counts = Counter(kinds.values())
 
     def label(method: str, kind: str) -> str:

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import io
 import logging
+import os
+import posixpath
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -11,6 +13,7 @@ from importlib.resources import files
 import jinja2
 
 from pipeline.analysis.charts import Chart, Output, Section
+from pipeline.analysis.conditions import Conditions
 from pipeline.analysis.rows import Database, Row
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.core.files import StoragePath
@@ -30,6 +33,7 @@ from pipeline.workflows.probes.registry import PROBES
 log = logging.getLogger(__name__)
 
 _MOST_ROWS = 200  # of a table on the page
+_LONGEST_ENDING = 60  # characters that other folders add to the name of a comparison
 _USUAL_CHOICES, _USUAL_OUTPUT = Choices(), Output()
 
 # In the page's order, but that folded ones come last. Each is given a study's curves, and yields a
@@ -61,17 +65,19 @@ def report_after_run(results: Results, job: Job) -> None:
 
 
 def write_report(
-    results: Results,
+    results: Results | Sequence[Results],
     choices: Choices = _USUAL_CHOICES,
     output: Output = _USUAL_OUTPUT,
     folder: StoragePath | None = None,
 ) -> StoragePath:
-    """By default it is written beside the results."""
-    manifest, folder = results.manifest(), folder or results.root
-    every_arm = manifest.arms if manifest else ()
+    """By default it is written among the results, or for several folders beside the first."""
+    conditions = Conditions([results] if isinstance(results, Results) else results)
+    home, *others = (each.root for each in conditions.folders)
+    home = _beside(home, others) if others else home
+    folder, every_arm = folder or home, conditions.arms
     arms = _chosen(every_arm, choices.models, choices.methods)
-    arms_progress = results.scan(arms)
-    tables = results.tables(arms_progress, quietly=True)
+    reading = conditions.read(arms, quietly=True)
+    arms_progress, tables = reading.progress, reading.tables
     if choices.by is not None:
         tables[splits.PAIR_GROUPS] = splits.pair_groups(tables, choices.by)
     with opened(tables, arms_progress) as database:
@@ -85,14 +91,14 @@ def write_report(
             if not headline:
                 headline, lead = summary.universal_opening(rows, arms_progress)
         sections += _other_sections(database, tables)
-        pairs = browser.sample(study, tables.get("pairs")) if study.rows else None
+        pairs = browser.sample(study, reading.pairs) if study.rows else None
     script = files(__package__).joinpath("browser.js").read_text("utf-8")
     page = _template().render(
-        name=results.root.path.rsplit("/")[-1],
+        name=home.path.rsplit("/")[-1],
         headline=headline if sections else "No results have been stored yet.",
-        lead=lead,
+        lead=f"{lead} {reading.note}".strip(),
         notes=list(dict.fromkeys(summary.notes(study, arms_progress))),
-        sections=[*sections, *summary.settings(study, arms, manifest)],
+        sections=[*sections, *summary.settings(study, arms, conditions.manifests)],
         pairs=pairs,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -105,6 +111,14 @@ def write_report(
     return folder / REPORT
 
 
+def _beside(first: StoragePath, others: list[StoragePath]) -> StoragePath:
+    """As results/a-vs-b, so that no folder's own report is replaced."""
+    paths = [posixpath.normpath(root.path) for root in (first, *others)]
+    rest = "".join(f"-vs-{posixpath.basename(path)}" for path in paths[1:])[:_LONGEST_ENDING]
+    name = os.path.relpath(paths[0]) if first.is_local else first.name.rstrip("/")
+    return replace(first, path=paths[0] + rest, name=name + rest)
+
+
 def _soft_methods(database: Database, tables: Collection[str]) -> set[str]:
     sources = {"outcomes": "internal.arms", "universal": "universal"}
     sql = "SELECT DISTINCT method FROM {} WHERE prompt_kind = 'embeddings'".format
@@ -112,7 +126,7 @@ def _soft_methods(database: Database, tables: Collection[str]) -> set[str]:
 
 
 def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
-    """In the order in which they were named, and then the chosen models' follow-ups."""
+    """In the order in which they were named, and then their calibrations and transfers."""
     follow = [arm for arm in arms if arm.table in FOLLOW_UPS]
     is_chosen, models = bool(models or methods), _named("model", models, aliases(arms, "model"))
     arms = [arm for arm in arms if arm.table not in FOLLOW_UPS]
@@ -125,7 +139,10 @@ def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) 
         )
     if is_chosen:
         kept.sort(key=lambda arm: (models.index(arm.model), methods.index(arm.method)))
-    return kept + [arm for arm in follow if arm.model in models]
+    # A transfer's model is the one that replays. Its method names the arm that found the prompts.
+    owners = {("calibration", arm.model) for arm in kept}
+    owners |= {("transfer", f"{arm.model}, {arm.precision}, {arm.method}") for arm in kept}
+    return kept + [a for a in follow if {(a.table, a.model), (a.table, a.method)} & owners]
 
 
 def _named(flag: str, given: Sequence[str], known: dict[str, str]) -> list[str]:

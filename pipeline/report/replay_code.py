@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, cast
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import IN_MEMORY, Pair
-from pipeline.store.manifest import Arm
+from pipeline.store.manifest import Arm, framing_of
 from pipeline.store.progress import ArmProgress
-from pipeline.workflows.audit.claims import framing_of, job_of, spec_of
+from pipeline.workflows.audit.claims import job_of, spec_of
 
 if TYPE_CHECKING:
     from pipeline.models.checkpoint import Checkpoint

@@ -4,14 +4,24 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from pipeline.analysis.charts import Chart, Lines, Section, TokenBars
-from pipeline.analysis.rows import ARM, FIELDS, Database, Row, arm_namer, arm_of, grouped, thin_rows
+from pipeline.analysis.rows import (
+    KEY,
+    Database,
+    Row,
+    arm_cells,
+    arm_namer,
+    arm_of,
+    grouped,
+    ranges,
+    thin_rows,
+)
 from pipeline.report.study import StudyCurves, lines_and_panels, shortened
-from pipeline.report.wording import k_axis, ranges
+from pipeline.report.wording import k_axis
 
 _FEW_PASSES = 20  # a handful of gradients, which can show no plateau
 _MANY_GAINS = 0.01  # of the pairs
 _MOST_LENGTHS = 10  # of each arm, in a table or a figure
-_COLUMNS = (*FIELDS, "k", "missed", "median_passes", "gained_late", "reading")
+_COLUMNS = ("k", "missed", "median_passes", "gained_late", "reading")
 _SPENT = "passes", "passes spent on the pair"
 _FOUND = "reached AND prompt_kind = 'tokens' AND prompt_length > 0 AND {longest}"
 _STEPS_PER_DOUBLING = 4  # of the passes, in a trace
@@ -41,7 +51,7 @@ def convergence(study: StudyCurves) -> Iterator[Section]:
         return
     arms = grouped(rows, arm_of)
     shown = (row for points in arms.values() for row in thin_rows(points, _MOST_LENGTHS))
-    table = [{name: row[name] for name in _COLUMNS} for row in shown]
+    table = [arm_cells(row, *_COLUMNS) for row in shown]
     table_caption = (
         "Median passes: what the missed pairs were given at that length. Gained late: the pairs "
         "that took over half as many to reach. A length was barely searched if that median is "
@@ -68,7 +78,8 @@ def _verdict(rows: list[Row]) -> str:
         for name, meaning in _MEANINGS.items()
         if name in readings
     )
-    return f"With {rows[0]['method']} on {rows[0]['model']}, {'; '.join(clauses)}."
+    model, _, *search = arm_of(rows[0])
+    return f"With {', '.join(search)} on {model}, {'; '.join(clauses)}."
 
 
 def cost(study: StudyCurves) -> Iterator[Section]:
@@ -91,7 +102,7 @@ def cost(study: StudyCurves) -> Iterator[Section]:
     length = f"k = {min(lengths)}" if len(lengths) == 1 else "each method's longest k"
     caption = f"At {length}, had each pair's search been cut off after so many passes."
     table = study.database.rows(
-        """SELECT model, precision, method, round(sum(passes))::bigint AS passes,
+        f"""SELECT {KEY}, round(sum(passes))::bigint AS passes,
             sum(passes) / count(*) FILTER (k = 0) AS "passes a pair", sum(seconds) AS seconds
         FROM internal.facts JOIN internal.arms USING (arm) GROUP BY ALL ORDER BY ALL"""
     )
@@ -103,7 +114,8 @@ def cost(study: StudyCurves) -> Iterator[Section]:
 def commonest_tokens(study: StudyCurves) -> Iterator[Section]:
     rows = study.ask_of_longest(
         f"""SELECT token, count(*) AS prompts
-        FROM (SELECT unnest(list_distinct(prompt_tokens)) AS token FROM outcomes WHERE {_FOUND})
+        FROM (SELECT unnest(list_distinct(prompt_tokens)) AS token
+            FROM internal.outcomes WHERE {_FOUND})
         GROUP BY token ORDER BY prompts DESC, token LIMIT 20"""
     )
     if rows:
@@ -141,13 +153,13 @@ def _medians(database: Database, column: str, sign: int) -> list[Row]:
     """
     return database.rows(
         f"""WITH points AS NOT MATERIALIZED (
-            SELECT {ARM}, hash({ARM}) AS arm, k, hash(pair_id) AS pair, {sign} * {column} AS value,
+            SELECT {KEY}, hash({KEY}) AS arm, k, hash(pair_id) AS pair, {sign} * {column} AS value,
                 ceil({_STEPS_PER_DOUBLING} * log2(greatest(passes, 1)))::int AS step
-            FROM traces
+            FROM internal.traces
         ), curves AS MATERIALIZED (
-            SELECT {ARM}, arm, k, count(DISTINCT pair) AS pairs,
+            SELECT {KEY}, arm, k, count(DISTINCT pair) AS pairs,
                 max(max(step)) OVER (PARTITION BY arm) + 1 AS stop
-            FROM points GROUP BY {ARM}, arm, k
+            FROM points GROUP BY {KEY}, arm, k
         ), spans AS (
             SELECT arm, k, round(min(value), {_DECIMALS}) AS best, step AS start,
                 lead(step) OVER (PARTITION BY arm, k, pair ORDER BY step) AS stop
@@ -160,9 +172,9 @@ def _medians(database: Database, column: str, sign: int) -> list[Row]:
                 sum(count(*)) OVER (PARTITION BY arm, k, step ORDER BY best) AS rank
             FROM carried GROUP BY arm, k, step, best
         )
-        SELECT {ARM}, k, 2 ** (step / {_STEPS_PER_DOUBLING}) AS passes, pairs,
+        SELECT {KEY}, k, 2 ** (step / {_STEPS_PER_DOUBLING}) AS passes, pairs,
             {sign} * (min(best) FILTER (2 * rank >= pairs) + min(best) FILTER (2 * rank > pairs))
                 / 2 AS {column}
         FROM ranks JOIN curves USING (arm, k)
-        GROUP BY {ARM}, k, step, pairs HAVING 2 * max(rank) > pairs ORDER BY ALL"""
+        GROUP BY {KEY}, k, step, pairs HAVING 2 * max(rank) > pairs ORDER BY ALL"""
     )

@@ -12,10 +12,10 @@ import pyarrow.dataset as ds
 
 from pipeline.analysis import views
 from pipeline.analysis.charts import MOST_LINES, Chart, Heatmaps, Section
-from pipeline.analysis.rows import ARM, ArmKey, Row, arm_namer, arm_of, grouped
+from pipeline.analysis.rows import KEY, ArmKey, Row, arm_namer, arm_of, grouped
 from pipeline.analysis.views import curve_of
 from pipeline.core.errors import InputError, suggest
-from pipeline.report.study import StudyCurves, shortened
+from pipeline.report.study import StudyCurves, condition_of, shortened, subject
 from pipeline.report.wording import RESTRICTIONS, counted, k_axis, percent, prompt_noun, restriction
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
@@ -43,7 +43,7 @@ def splits(study: StudyCurves) -> Iterator[Section]:
 
 def target_length(study: StudyCurves) -> Iterator[Section]:
     cells = study.ask(
-        f"""SELECT {ARM}, prompt_kind, target_length, k, pairs, 1 - epsilon AS share_reached,
+        f"""SELECT {KEY}, prompt_kind, target_length, k, pairs, 1 - epsilon AS share_reached,
             epsilon
         FROM curve_by_target_length"""
     )
@@ -58,9 +58,9 @@ def target_length(study: StudyCurves) -> Iterator[Section]:
         f"{max(sizes):,} pairs.{which}"
     )
     table = study.database.rows(
-        f"""SELECT {ARM}, count(ratio) AS pairs, round(median(ratio), 2) AS median_ratio,
+        f"""SELECT {KEY}, count(ratio) AS pairs, round(median(ratio), 2) AS median_ratio,
             avg((ratio > 1)::int) AS compressed
-        FROM compression GROUP BY {ARM}"""
+        FROM compression GROUP BY {KEY}"""
     )
     yield Section(
         "Target length",
@@ -103,7 +103,8 @@ def _some_arms(study: StudyCurves, rows: list[Row], split: str) -> tuple[list[Ro
     """The rows to draw, each with its `band`, and a sentence if some are left out."""
     which = ""
     if len(grouped(rows, arm_of)) > _MOST_ARMS:
-        leading = {arm_of(each[0]) for each in grouped(study.main, lambda r: r["model"]).values()}
+        models = grouped(study.main, lambda row: (row["model"], condition_of(row)))
+        leading = {arm_of(each[0]) for each in models.values()}
         rows = [row for row in rows if arm_of(row) in leading]
         which = " Each model's first method is drawn, and the CSV has all."
     is_banded = study.database.rows(f"SELECT {views.IS_BANDED.get(split, 'true')} AS it")[0]["it"]
@@ -152,7 +153,8 @@ def _counting(study: StudyCurves) -> Iterator[Chart]:
 
 def _stricter(key: ArmKey, arms: dict[ArmKey, Arm]) -> list[ArmKey]:
     """An arm of the same model for each stricter rule, and of the same method if there is one."""
-    method, others = arms[key].settings.get("name"), [each for each in arms if each[:2] == key[:2]]
+    method, own = arms[key].settings.get("name"), subject(vars(arms[key]))
+    others = [each for each, arm in arms.items() if subject(vars(arm)) == own]
     others.sort(key=lambda other: arms[other].settings.get("name") != method)
     by_rule = {restriction(arms[other]): other for other in reversed(others)}
     rules = RESTRICTIONS[RESTRICTIONS.index(restriction(arms[key])) + 1 :]

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 from pipeline.analysis import query
 from pipeline.analysis.charts import Axis, Lines, Name
 from pipeline.analysis.headline import headline
 from pipeline.analysis.rows import (
-    ARM,
     FIELDS,
+    KEY,
     ArmKey,
     Database,
     Row,
@@ -22,7 +21,7 @@ from pipeline.analysis.rows import (
     grouped,
     thinned,
 )
-from pipeline.analysis.views import BEST_KNOWN, curve_of
+from pipeline.analysis.views import BEST_KNOWN, IS_TOKENS, curve_of
 from pipeline.report.wording import NOTHING, Estimate, k_axis, restriction
 from pipeline.store.progress import ArmProgress
 
@@ -55,24 +54,29 @@ def headlines(database: Database, arms: Iterable[ArmProgress]) -> dict[ArmKey, R
     """For each arm that has rows: its headline, its cost, and, of the `prompted` pairs that needed
     a token prompt and got one, the shares `echo` and `typed`; and the median `probability`.
     """
+    traits = ", ".join(f"avg({c}::int) FILTER (is_prompted) AS {n}" for n, c in _TRAITS.items())
+    counts = database.rows(
+        f"""SELECT {KEY}, k, count(*) AS pairs, coalesce(sum(passes), 0) AS passes,
+            count(*) FILTER (is_prompted) AS prompted, {traits}
+        FROM (SELECT *, reached_length > 0 AND {IS_TOKENS} AS is_prompted
+            FROM internal.facts JOIN internal.arms USING (arm)) GROUP BY ALL ORDER BY k"""
+    )
     medians = database.rows(  # One that is not known is at least 0.
-        f"""SELECT {ARM}, median(coalesce(probability, 0)) AS median, bool_and(is_exact) AS is_exact
+        f"""SELECT {KEY}, median(coalesce(probability, 0)) AS median, bool_and(is_exact) AS is_exact
         FROM chances WHERE prompt_length > 0 GROUP BY ALL HAVING count(probability) > 0"""
     )
     rows, chances = {}, {arm_of(row): row for row in medians}
-    for key, progress in by_key(arms, "outcomes").items():
-        tally, prompted = progress.tally, progress.tally.successes["all"]
-        if tally.inputs:
-            lengths = sorted(k for k, pairs in tally.pairs.items() if pairs == tally.pairs[0])
-            rows[key] = headline(database, key, lengths) | {
-                "passes_a_pair": tally.passes / tally.inputs,
-                "budget": progress.arm.budget,
-                "most_budget": progress.most_given,
-                "prompted": prompted,
-                **{n: tally.successes[n] / prompted if prompted else None for n in _TRAITS},
-                "probability": chances.get(key, {}).get("median"),
-                "probability_is_exact": chances.get(key, {}).get("is_exact"),
-            }
+    progress = by_key(arms, "outcomes")
+    for key, own in grouped(counts, arm_of).items():
+        finished = [row for row in own if row["pairs"] == own[0]["pairs"]]
+        rows[key] = headline(database, key, [row["k"] for row in finished]) | {
+            "passes_a_pair": sum(row["passes"] for row in own) / own[0]["pairs"],
+            "budget": progress[key].arm.budget,
+            "most_budget": progress[key].most_given,
+            **{name: finished[-1][name] for name in ("prompted", *_TRAITS)},
+            "probability": chances.get(key, {}).get("median"),
+            "probability_is_exact": chances.get(key, {}).get("is_exact"),
+        }
     return rows
 
 
@@ -92,6 +96,7 @@ class StudyCurves:
         self.tokens = [row for row in self.rows if row["prompt_kind"] == "tokens"]
         self.soft = [row for row in self.rows if row["prompt_kind"] != "tokens"]
         self.main = self.tokens or self.soft
+        self.is_compared = len(grouped(self.main, condition_of)) > 1
         self.is_exact = all(self.progress[arm_of(row)].is_exact for row in self.main)
         # The row of an arm's longest length. Its outcomes hold every pair's shortest prompt.
         self.last = {arm_of(row): row for row in self.rows}
@@ -117,9 +122,9 @@ class StudyCurves:
 
     def ask_of_longest(self, sql: str) -> list[Row]:
         """The query's `{longest}` becomes a condition: that k is the longest of the row's arm."""
-        keys = [{n: row[n] for n in (*FIELDS, "k")} for row in self.last.values()]
+        keys = [{n: row.get(n, "") for n in (*FIELDS, "k")} for row in self.last.values()]
         lengths = ", ".join(str(key["k"]) for key in keys)  # lets a scan pass over the others
-        longest = f"k IN ({lengths}) AND ({ARM}, k) IN (SELECT unnest($1, recursive := true))"
+        longest = f"k IN ({lengths}) AND ({KEY}, k) IN (SELECT unnest($1, recursive := true))"
         return self.ask_all(sql.replace("{longest}", longest), keys)
 
     @cached_property
@@ -139,11 +144,9 @@ class StudyCurves:
     @cached_property
     def best_known(self) -> list[Row]:
         """The curves of the models on which several token methods had the same question."""
-        subject = itemgetter("model", "precision")
         own = grouped(self.tokens, subject)
-        rules = Counter(
-            (key[:2], restriction(self.arms[key])) for key in grouped(self.tokens, arm_of)
-        )
+        arms = [self.arms[key] for key in grouped(self.tokens, arm_of)]
+        rules = Counter((subject(vars(arm)), restriction(arm)) for arm in arms)
         several = list(dict.fromkeys(key for (key, _), arms in rules.items() if arms > 1))
         pooled = grouped(self.ask_all("FROM curve_best_known"), subject) if several else {}
         lengths = {key: {row["k"] for row in own[key]} for key in several}
@@ -178,6 +181,15 @@ def with_share(row: Row, prefix: str = "") -> Row:
     return row | {f"{prefix}share{end}": 1 - e for end, e in ends.items() if e is not None}
 
 
+def condition_of(row: Row) -> str:
+    return row.get("condition") or ""
+
+
+def subject(row: Row) -> tuple[str, str, str]:
+    """What a method searches."""
+    return row["model"], row["precision"], condition_of(row)
+
+
 def by_key(arms: Iterable[ArmProgress], table: str) -> dict[ArmKey, ArmProgress]:
     return {arm_of(vars(each.arm)): each for each in arms if each.arm.table == table}
 
@@ -189,7 +201,15 @@ def shortened(table: list[Row], *optional: str) -> list[Row]:
 
 
 def lines_and_panels(rows: list[Row]) -> tuple[Name, Name]:
-    """A panel for each method and a line for each model, or the reverse if that needs fewer."""
+    """A panel for each method and a line for each model, or the reverse if that needs fewer.
+
+    Conditions are always lines, with whatever else differs only between them.
+    """
+    if len(conditions := grouped(rows, condition_of).values()) > 1:
+        most = {n: max(len({row[n] for row in own}) for own in conditions) for n in FIELDS}
+        tied = [n for n in FIELDS if most[n] == 1 < len({row[n] for row in rows})]
+        others = [n for n in ("model", "method", "precision") if n not in tied]
+        return arm_namer(rows, *tied), arm_namer(rows, *others)
     model, method = arm_namer(rows, "model", "precision"), arm_namer(rows, "method")
     models, methods = len(grouped(rows, model)), len(set(map(method, rows)) - {BEST_KNOWN})
     return (model, method) if models > 1 and methods <= models else (method, model)

@@ -1,14 +1,22 @@
 """What the report says of a run as a whole: its result, what it lacks, and how it was made."""
 
-import json
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
 from pipeline.analysis.charts import MOST_LINES, MOST_PANELS, Section
-from pipeline.analysis.rows import FIELDS, Row, arm_namer, arm_of, grouped, label_of
+from pipeline.analysis.rows import (
+    Row,
+    arm_cells,
+    arm_namer,
+    arm_of,
+    grouped,
+    label_of,
+    ranges,
+    setting_text,
+)
 from pipeline.core.text import Numeral
-from pipeline.report.study import StudyCurves, by_key, shortened
+from pipeline.report.study import StudyCurves, by_key, condition_of, shortened
 from pipeline.report.wording import (
     NOTHING,
     SPLITS,
@@ -16,7 +24,6 @@ from pipeline.report.wording import (
     budget_cell,
     budget_of,
     counted,
-    ranges,
     result,
 )
 from pipeline.store.footer import TIES, ties_in_words
@@ -39,7 +46,8 @@ GLOSSES = {
 def opening(study: StudyCurves) -> tuple[str, str]:
     """The headline, and what a reader needs to judge it."""
     curve = [row for row in study.main if arm_of(row) == study.first]
-    reach = f"A {result(study.arms[study.first], curve)}"
+    article = f"With {label_of(condition_of(curve[0]))}, a" if study.is_compared else "A"
+    reach = f"{article} {result(study.arms[study.first], curve)}"
     measure = "ε, the share not reached," if study.y[0] == "epsilon" else "The share reached"
     bound = f"{study.bound}, since a search may miss a prompt"
     bound = "exact: every pair is reached or proven unreachable" if study.is_exact else bound
@@ -55,7 +63,11 @@ def _headline(study: StudyCurves) -> str:
     first = study.summary[study.first]
     alike = itemgetter("method", "k")
     rows = [row for row in study.summary.values() if alike(row) == alike(first)]
-    name = arm_namer(rows, "model", "precision")
+    model = arm_namer(rows, "model", "precision")
+
+    def name(row: Row) -> str:
+        return model(row) + f" with {label_of(condition_of(row))}" * study.is_compared
+
     rows.sort(key=itemgetter("mean_least_k"))
     least, most = (
         f"{row['mean_least_k']:.2f} on {name(row)} ({'95% interval ' * (row is rows[0])}"
@@ -93,7 +105,7 @@ def overview(study: StudyCurves) -> Iterator[Section]:
     lengths = {row["k"] for row in study.last.values()}
     end = study.heading(max(lengths)) if len(lengths) == 1 else f"{study.y[0]} at k"
     table = [
-        {name: row[name] for name in (*FIELDS, "pairs", "k")}
+        arm_cells(row, "pairs", "k")
         | headline_cells(row)
         | {end: Estimate.of(row, study.y[0])}
         | prompt_cells(row)
@@ -164,7 +176,8 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
 
 def _state_of_study(study: StudyCurves) -> str:
     wanted = sum(arm.inputs * (len(arm.lengths) + 1) for arm in study.arms.values())
-    stored, failed = (sum(row[name] for row in study.stored) for name in ("pairs", "errors"))
+    stored = sum(each.tally.pairs.total() for each in study.progress.values())
+    failed = sum(row["errors"] for row in study.stored)
     is_unfinished = stored < wanted or any(each.missing for each in study.progress.values())
     return (
         f"Of {wanted:,} rows, {wanted - stored:,} are missing and {failed:,} failed."
@@ -173,12 +186,12 @@ def _state_of_study(study: StudyCurves) -> str:
     )
 
 
-def settings(study: StudyCurves, arms: list[Arm], manifest: Manifest | None) -> Iterator[Section]:
+def settings(study: StudyCurves, arms: list[Arm], manifests: list[Manifest]) -> Iterator[Section]:
     arms = [arm for arm in arms if arm.table not in FOLLOW_UPS]  # They have the study's settings.
-    shared = {arm.table: _listed(_lasting(arm.shared)) for arm in arms}
-    libraries = manifest.libraries[-1] if manifest and manifest.libraries else {}
-    sentences = [f"For {table}, {listed}" for table, listed in shared.items() if listed]
-    text = ". ".join(filter(None, (*sentences, _listed(libraries))))
+    shared = {arm.condition or arm.table: _listed(_lasting(arm.shared)) for arm in arms}
+    libraries = (_listed(versions) for each in manifests for versions in each.libraries[-1:])
+    sentences = [f"For {name}, {listed}" for name, listed in shared.items() if listed]
+    text = ". ".join(filter(None, dict.fromkeys((*sentences, *libraries))))
     text = f"{_state_of_study(study) if study.arms else ''} {text}{'.' * bool(text)}".strip()
     yield Section("Settings", text, table=list(map(_settings_row, arms)), folded=True)
     if steps := [row for arm in arms if len(arm.steps) > 1 for row in _steps(arm)]:
@@ -191,10 +204,7 @@ def settings(study: StudyCurves, arms: list[Arm], manifest: Manifest | None) -> 
 
 def _steps(arm: Arm) -> Iterator[Row]:
     for number, step in enumerate(arm.steps, 1):
-        yield {
-            "model": arm.model,
-            "precision": arm.precision,
-            "method": arm.method,
+        yield arm_cells(vars(arm)) | {
             "step": number,
             "budget": budget_cell(step.budget),
             "lengths": ranges(step.lengths),
@@ -208,8 +218,7 @@ def _settings_row(arm: Arm) -> Row:
         "table": arm.table,
         "model": arm.model,
         "revision": arm.revision.removeprefix("sha256:")[:10],
-        "precision": arm.precision,
-        "method": arm.method,
+        **arm_cells(vars(arm)),
         "inputs": arm.inputs,
         "settings": _listed(present | _lasting(arm.defaults | arm.settings)),
     }
@@ -220,8 +229,4 @@ def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _listed(settings: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in settings.items()
-        if value is not None
-    )
+    return ", ".join(f"{key}: {setting_text(v)}" for key, v in settings.items() if v is not None)

@@ -1,8 +1,5 @@
 """Phrases that must be true of whatever a study asked."""
 
-from collections.abc import Iterable
-from itertools import groupby
-
 from pipeline.analysis.rows import Row, label_of
 from pipeline.core.text import Numeral
 from pipeline.goals.registry import goal_in
@@ -26,9 +23,9 @@ class Estimate(Numeral):
         if row.get(column) is None:
             return cls(NOTHING)
         figure = cls(percent(row[column]) if digits is None else f"{row[column]:.{digits}f}")
-        ends = (row[name] for name in (f"{column}_low", f"{column}_high") if name in row)
+        ends = [row[name] for name in (f"{column}_low", f"{column}_high") if name in row]
         texts = (f"{100 * end:.0f}" if digits is None else f"{end:.{digits}f}" for end in ends)
-        figure.interval = "\N{EN DASH}".join(texts)
+        figure.interval = (" to " if min(ends, default=0) < 0 else "\N{EN DASH}").join(texts)
         return figure
 
 
@@ -84,12 +81,3 @@ def counted(number: int, noun: str) -> str:
 
 def percent(share: float | None) -> Numeral:
     return NOTHING if share is None else Numeral(f"{share:.1%}")
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    """As `--lengths` takes them: 1-4, 6, 8."""
-    words: list[str] = []
-    for _, members in groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0]):
-        run = [str(number) for _, number in members]
-        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return ", ".join(words)

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from pipeline.core.errors import InputError, gist
+from pipeline.settings.framing import Framing
 from pipeline.store.due import Depth
 from pipeline.store.schema import FOLLOW_UPS
 
@@ -68,6 +69,7 @@ class Arm(_Record):
     samples: tuple[Sample, ...] = ()
     behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
     reduced: dict[int, int] = {}  # the inputs left to each shard from which some were taken back
+    condition: str = Field(default="", exclude=True)  # of its folder, while that is compared
 
     @cached_property
     def stem(self) -> str:
@@ -138,6 +140,11 @@ class Arm(_Record):
             new = self.defaults | self.settings
             old = self.defaults | stored.defaults | stored.settings
             yield from _changes(old, new, f" of {self.method}")
+
+
+def framing_of(arm: Arm) -> Framing:
+    stored = arm.shared | arm.settings
+    return Framing(**{key: stored[key] for key in Framing.model_fields if key in stored})
 
 
 class Manifest(_Record):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,12 +13,9 @@ import pyarrow.compute as pc
 from pipeline.store.due import Bookmark, Depth, work_due
 from pipeline.store.footer import Footer
 from pipeline.store.manifest import Arm
-from pipeline.store.schema import input_column
+from pipeline.store.schema import FOLLOW_UPS, input_column
 
-COLUMNS = (
-    *("k", "reached", "passes", "error", "prompt_length", "echo", "reached_as_text", "status"),
-    *("text_id", "state_id", "split", "pair_id"),
-)
+COLUMNS = ("k", "reached", "passes", "error", "status", "text_id", "state_id", "split", "pair_id")
 
 
 @dataclass
@@ -28,8 +25,6 @@ class Tally:
     passes: float = 0.0
     pairs: Counter[int] = field(default_factory=Counter)  # that have a row, by k
     reached: Counter[int] = field(default_factory=Counter)  # pairs, by k
-    # Pairs that a prompt of tokens reaches: `all`, those whose prompt has `echo`, and `typed`.
-    successes: Counter[str] = field(default_factory=Counter)
     example_error: str | None = None
     missed: int = 0  # rows with a prompt that are neither reached nor proven unreachable
     most_spent: float = 0.0  # by any one input. Like the example, it is of one shard alone.
@@ -43,9 +38,6 @@ class Tally:
         if "status" not in table.column_names:
             return tally
         lengths, reached = table["k"].to_numpy(), table["reached"].to_numpy()
-        is_last = np.append(lengths[1:] == 0, True)[: len(table)]
-        prompted = reached & is_last & _flags(pc.greater(table["prompt_length"], 0))
-        prompted &= _flags(table["echo"].is_valid())
         tally.passes = pc.sum(table["passes"]).as_py() or 0.0
         tally.missed = int(
             (~reached & (lengths > 0) & _flags(pc.not_equal(table["status"], "unreachable"))).sum()
@@ -53,11 +45,6 @@ class Tally:
         spent = table["passes"].fill_null(0).to_numpy()
         tally.most_spent = float(np.bincount((lengths == 0).cumsum(), spent).max(initial=0))
         tally.pairs, tally.reached = Counter(lengths.tolist()), Counter(lengths[reached].tolist())
-        kinds = {"all": True, "echo": _flags(table["echo"])}
-        kinds["typed"] = _flags(table["reached_as_text"])
-        tally.successes = Counter(
-            {name: int((prompted & own).sum()) for name, own in kinds.items()}
-        )
         return tally
 
     def add(self, other: "Tally", times: int = 1) -> None:
@@ -65,7 +52,7 @@ class Tally:
         self.errors += times * other.errors
         self.missed += times * other.missed
         self.passes += times * other.passes
-        for name in ("pairs", "reached", "successes"):
+        for name in ("pairs", "reached"):
             getattr(self, name).update({key: times * n for key, n in getattr(other, name).items()})
 
 
@@ -172,3 +159,9 @@ class ArmProgress:
         return not (
             self.missing or self.tally.errors or self.pairs_damaged or self.damaged_companions
         )
+
+
+def commands_of(arms: Iterable[ArmProgress]) -> str:
+    """What to run again for these arms."""
+    commands = (FOLLOW_UPS.get(each.arm.table, "the study's command") for each in arms)
+    return " and ".join(dict.fromkeys(commands))

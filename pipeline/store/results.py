@@ -21,7 +21,7 @@ from pipeline.store.activity import read_activity
 from pipeline.store.folder import MANIFEST, PAIRS, Folder
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
-from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard
+from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard, commands_of
 from pipeline.store.schema import COMPANIONS, LIMITS, OUTCOMES
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,10 @@ class Results(Folder):
         if not quietly and (missing := sum(len(progress.missing) for progress in arms_progress)):
             damaged = sum(len(progress.damaged) for progress in arms_progress)
             of_them = f", {damaged} of them damaged" if damaged else ""
+            commands = commands_of(each for each in arms_progress if each.missing)
             self._warn_once(
-                f"{self.root.name} lacks {missing} of its shards{of_them}. Its command, run again, "
-                "completes it."
+                f"{self.root.name} lacks {missing} of its shards{of_them}. To complete it, run "
+                f"{commands} again."
             )
         _, changing = read_activity(self) or (None, False)
         sound = _sound(arms_progress).items()
@@ -100,9 +101,10 @@ class Results(Folder):
         files = [each.arm.file(shard) for each in arms_progress for shard in sorted(each.damaged)]
         files += [each.arm.file(*key) for each in arms_progress for key in each.damaged_companions]
         if files:
+            commands = commands_of(e for e in arms_progress if e.damaged or e.damaged_companions)
             yield (
-                f"Damaged shard files: {len(files)}. They are left out, and the study's command, "
-                f"run again, redoes them. For one: {(self.root / files[0]).name}"
+                f"Damaged shard files: {len(files)}. They are left out. To redo them, run "
+                f"{commands} again. For one: {(self.root / files[0]).name}"
             )
         if any(progress.pairs_damaged for progress in arms_progress):
             yield (

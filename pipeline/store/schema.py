@@ -6,8 +6,8 @@ import pyarrow as pa
 
 # Further tables of a shard, each in a folder of its name, under the name of the shard's file.
 COMPANIONS = ("traces",)
-# Tables that are made from a study: from its pairs, under its goal and framing.
-FOLLOW_UPS = ("calibration", "transfer")
+# Tables made from a study's pairs, under its goal and framing, and the commands that make them.
+FOLLOW_UPS = {"calibration": "`reach calibrate`", "transfer": "`reach transfer`"}
 
 _IDS = pa.list_(pa.int32())
 

@@ -41,7 +41,8 @@ def study_of(reach, monkeypatch):
 
     def parse(arguments):
         studies = []
-        monkeypatch.setattr("pipeline.cli.run._show_estimate", studies.append)
+        monkeypatch.setattr("pipeline.workflows.study.estimate.estimate", lambda study: study)
+        monkeypatch.setattr("pipeline.cli.run.show_estimate", studies.append)
         assert reach("run", "--dry-run", *arguments.split()).status == 0
         return studies[0]
 

@@ -20,6 +20,7 @@ from pipeline.store import legacy
 from pipeline.store.folder import PAIRS
 from pipeline.store.inputs import PAIR_COLUMNS
 from pipeline.store.manifest import Arm
+from pipeline.store.manifest import framing_of as framing_of
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 
@@ -72,11 +73,6 @@ def spec_of(arm: Arm) -> ModelSpec:
         )
     revision = None if arm.folder else arm.revision
     return ModelSpec(name=arm.model, folder=arm.folder, revision=revision)
-
-
-def framing_of(arm: Arm) -> Framing:
-    stored = arm.shared | arm.settings
-    return Framing(**{key: stored[key] for key in Framing.model_fields if key in stored})
 
 
 def job_of(spec: ModelSpec, framing: Framing, **settings: Any) -> Job:
