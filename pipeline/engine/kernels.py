@@ -12,8 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.models.in_memory import is_hooked
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
+# torch's default, MKL, leaves AVX-512 unused on AMD processors. With only AVX2 it is the faster.
+_USES_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() != "AVX2"
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # oneDNN compiles and keeps a kernel for each shape, which a narrower product does not repay.
 _LEAST_ONEDNN_WIDTH = 256
@@ -23,7 +26,7 @@ _LEAST_ONEDNN_WIDTH = 256
 def multiplies_bf16() -> bool:
     """Whether this CPU has instructions for bf16 products. Without them they are slower."""
     capabilities = torch.cpu.get_capabilities()
-    return _HAS_ONEDNN and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return _USES_ONEDNN and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def fast_copy(network: Any, *, bf16: bool = False) -> Any:
@@ -55,7 +58,6 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # Few CPUs multiply halves. This rounds as a GPU does, which also sums in fp32.
         return product(rows.float(), weight.float(), None if bias is None else bias.float()).half()
     if _suits_onednn(rows):
-        # torch's default, MKL, leaves AVX-512 unused on AMD processors.
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return result
     return nn.functional.linear(rows, weight, bias)
@@ -63,7 +65,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _suits_onednn(rows: Tensor) -> bool:
     supported = rows.dtype == torch.float32 or (rows.dtype == torch.bfloat16 and multiplies_bf16())
-    return _HAS_ONEDNN and rows.is_cpu and supported and rows.shape[-1] >= _LEAST_ONEDNN_WIDTH
+    return _USES_ONEDNN and rows.is_cpu and supported and rows.shape[-1] >= _LEAST_ONEDNN_WIDTH
 
 
 def _faster(layer: nn.Module) -> nn.Module | None:
