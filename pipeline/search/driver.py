@@ -103,7 +103,7 @@ class Driver:
     def _tokens_that_suffice(self) -> list[int]:
         """Those that reach the goal merely by being the model's first choice."""
         problem = self._state.evaluator.problem
-        if self._method.projects or problem.goal.min_margin or not problem.goal.wants_target:
+        if self._method.projects or not problem.goal.first_choice_suffices:
             return []
         return [answer[0] for answer in problem.accepted if len(answer) == 1]
 
