@@ -75,6 +75,7 @@ def test_scores_and_gradients_equal_the_naive_forward(shape, forward):
 @pytest.mark.parametrize("shape", ["gpt2", "llama"])
 def test_the_products_of_wide_models_give_the_same_answers(monkeypatch, shape):
     monkeypatch.setattr(kernels, "_LEAST_ONEDNN_WIDTH", 0)
+    monkeypatch.setattr(kernels, "_USES_ONEDNN", torch.backends.mkldnn.is_available())
     test_scores_and_gradients_equal_the_naive_forward(shape, PackedForward)
 
 
