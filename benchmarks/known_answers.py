@@ -23,7 +23,7 @@ from pipeline.settings.study import Study
 app = typer.Typer(add_completion=False)
 
 KNOWN = Path(__file__).with_name("known")
-_STATES = Path(__file__).parents[1] / "data" / "sample_pairs.csv"
+STATES = Path(__file__).parents[1] / "data" / "sample_pairs.csv"
 _SURE_MARGIN = 0.02
 _FEW_TOKENS = 300
 
@@ -74,7 +74,7 @@ def known_pairs(bench: Bench, state: str, k: int, most: int) -> list[dict[str, A
 def sweep(model: str, out: Path, k: int = 1, first: int = 0, last: int = 5, most: int = 15) -> None:
     """Tries every prompt of k tokens on some bundled states, and adds their pairs to OUT."""
     bench = bench_for(model, k)
-    states = sorted({pair.state or "" for pair in read_pairs(str(_STATES))})
+    states = sorted({pair.state or "" for pair in read_pairs(str(STATES))})
     for state in np.random.default_rng(0).permutation(states).tolist()[first : last + 1]:
         rows = known_pairs(bench, state, k, most)
         with out.open("a", newline="") as file:

@@ -45,10 +45,16 @@ class BuiltInTask(Task):
         self.vocabulary, self.embeddings = runtime.model.vocabulary, runtime.embeddings
         self.rounding = state.evaluator.rounding  # A success by less must be checked alone.
         self.notes = state.notes  # plain values, stored with the pair for a later run to go on from
-        self.every_prompt = state.every_prompt
+        self.every_prompt, self.siblings_successes = state.every_prompt, self._siblings.successes
 
     def lowering(self, objective: Objective) -> Self:
         return replace(self, _objective=objective)
+
+    @property
+    def base_gap(self) -> float:
+        """By how much the goal is missed with no prompt."""
+        base = self._state.findings.get(NO_PROMPT)
+        return max(-base.verdict.surplus, 1e-6) if base else 1.0
 
     def spent_on(self, k: int) -> float:
         """On one of the `lengths`, in this run and in earlier ones."""
@@ -131,7 +137,7 @@ class BuiltInTask(Task):
 
     def _rule_out(self, prompts: Tokens) -> Steps[None]:
         problem = self.problem
-        if len(problem.target) > 1 and self._shares_state and problem.goal.needs_target:
+        if len(problem.target) > 1 and self._siblings.several and problem.goal.needs_target:
             # Targets of one state share the forward for a first token, which few prompts pass.
             first = yield from self.measure(prompts, problem.saying(problem.target[:1]))
             bar = min(first.margin.max(), -self.rounding)

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +17,7 @@ from pipeline.search.account import BudgetSpent
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.method import WIDENING_CANDIDATES, WIDENING_STEPS, Method
 from pipeline.search.prompts import TriedPrompts, swapped
+from pipeline.search.siblings import Siblings
 from pipeline.search.state import SearchState
 from pipeline.search.task import Task
 
@@ -51,8 +51,7 @@ class Driver:
         self._lengths, self._rng = lengths, rng
         self._polishes = polishes and method.prunes and method.prompt_kind == "tokens"
         self._pruned = state.findings.best() if pruned else None
-        self._siblings: dict[int, list[SearchState]] = {}
-        self._shares_state = False
+        self._siblings = Siblings()
 
     @property
     def pruned(self) -> bool:
@@ -67,18 +66,17 @@ class Driver:
         drivers: Sequence["Driver"], on_end: Callable[[], object] = lambda: None
     ) -> Steps[None]:
         """Searches side by side, on one state. A candidate of each may reach another's target."""
-        siblings: dict[int, list[SearchState]] = defaultdict(list)
-        for driver in drivers if len(drivers) > 1 else ():
-            driver._siblings, driver._shares_state = siblings, True
-            for token in driver._tokens_that_suffice():
-                siblings[token].append(driver._state)
+        siblings = Siblings(len(drivers))
+        for driver in drivers:
+            driver._siblings = siblings
+            siblings.join(driver._state, driver._tokens_that_suffice())
 
         def search(driver: Driver) -> Steps[None]:
             yield from driver.guarded(driver._search())
             on_end()
 
         yield Parallel(list(map(search, drivers)))
-        siblings.clear()
+        siblings.stop_telling()
         yield Parallel([driver._settle() for driver in drivers])
 
     def guarded(self, steps: Steps[object]) -> Steps[None]:
@@ -118,7 +116,6 @@ class Driver:
             _takes_tokens=method.prompt_kind == "tokens",
             _screens=method.screens,
             _siblings=self._siblings,
-            _shares_state=self._shares_state,
         )
 
     def _search(self) -> Steps[None]:

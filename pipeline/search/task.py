@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ from pipeline.engine.requests import (
     unchanged,
 )
 from pipeline.search.account import BudgetSpent
+from pipeline.search.siblings import Siblings
 from pipeline.search.state import SearchState
 
 if TYPE_CHECKING:  # These import torch, which checking a study's settings must not wait for.
@@ -45,8 +46,7 @@ class Task:
     _objective: Objective
     _takes_tokens: bool  # whether its prompts are tokens, and not vectors
     _screens: bool  # whether `score` may use a cheaper precision
-    _siblings: Mapping[int, Sequence[SearchState]]  # of its state, by the one token that each wants
-    _shares_state: bool  # with any other pair of the shard
+    _siblings: Siblings
 
     @property
     def state_ids(self) -> Tokens:
@@ -129,7 +129,7 @@ class Task:
         state, problem, prompts = self._state, self._state.evaluator.problem, self._checked(prompts)
         affordable, k = prompts[: self._afford(len(prompts))], prompts.shape[1]
         request = Score(problem, affordable, self._objective, screening)
-        scores = yield from state.score(request)
+        scores, shortest = (yield from state.score(request)), state.findings.shortest
         bar = -state.evaluator.rounding if proving else 0.0
         hopeful = max(np.count_nonzero(scores.margin > bar), 1)
         for row in np.argsort(-scores.margin, kind="stable")[:hopeful]:
@@ -139,19 +139,13 @@ class Task:
                 yield from state.consider(affordable[row], float(scores.margin[row]))
             if self.reached(k):
                 break
-        self._tell_siblings(affordable, scores.top_token)
+        self._siblings.tell(state, affordable, scores.top_token)
         yield from state.consider_suggestions()
+        if state.findings.shortest < shortest:
+            self._siblings.note_success(state)
         if len(affordable) < len(prompts):
             raise BudgetSpent
         return scores
-
-    def _tell_siblings(self, prompts: Tokens, top_tokens: Tokens) -> None:
-        for token in self._siblings.keys() & set(top_tokens.tolist()):
-            for sibling in self._siblings[token]:
-                if sibling is not self._state and sibling.findings.shortest > prompts.shape[1]:
-                    hits = prompts[top_tokens == token]
-                    for prompt in hits[sibling.tokens.contain(hits).all(1)][:1]:
-                        sibling.suggest(prompt)
 
     def _rank(
         self, function: Callable[..., Tensor], *rows: Any, top: int, **settings: Hashable

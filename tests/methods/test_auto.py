@@ -5,9 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from benchmarks.known_answers import KNOWN, bench_for, missed
 from pipeline.core.records import Pair
 from pipeline.engine.requests import Score
+from pipeline.methods.auto.method import Auto
 from pipeline.methods.auto.proposals import Options, Proposer
+from pipeline.methods.auto.seeds import SeedPrompts
+from pipeline.pairs.read import read_pairs
 from tests import tiny
 from tests.spy import Spy
 
@@ -93,10 +97,62 @@ def test_a_length_is_searched_although_a_longer_one_was_missed(model):
 def test_narrow_misses_get_more_passes_than_wide_ones(model):
     rows = tiny.search(model, [("the cat", a + "e") for a in tiny.LETTERS[:16]], lengths=[2, 8])
     ends = zip(rows[1::3], rows[2::3], strict=True)
-    missed = sorted(
+    misses = sorted(
         (short.margin, short.passes) for short, long in ends if long.reached > short.reached
     )
-    assert missed[-1][1] > 2 * missed[0][1]
+    assert misses[-1][1] > 2 * misses[0][1]
+
+
+@pytest.mark.slow
+def test_more_budget_buys_more_passes_at_each_missed_length(model):
+    def passes(budget):
+        pairs = [("the cat" + a, a + "e") for a in tiny.LETTERS[:12]]
+        rows = tiny.search(model, pairs, lengths=[2, 3, 12], budget=budget)
+        return [np.mean([r.passes for r in rows if r.k == k and not r.reached]) for k in (2, 3)]
+
+    assert all(many > 2 * few for few, many in zip(passes(150), passes(1500), strict=True))
+
+
+def test_a_length_gets_less_as_its_gap_and_those_of_longer_misses_widen():
+    def allowances(**gaps):
+        missed = [SimpleNamespace(k=int(name[1:]), gap=gap) for name, gap in gaps.items()]
+        return Auto()._allowances(SimpleNamespace(budget=2000, base_gap=5), missed)
+
+    assert allowances(k2=0) == pytest.approx([2000])
+    assert allowances(k2=1) == pytest.approx([400])
+    assert allowances(k2=np.inf) == pytest.approx([80])
+    assert allowances(k1=np.inf, k2=1) == pytest.approx([16, 400])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("echo", [True, False])
+def test_a_siblings_prompt_is_tried_with_this_target_in_place_of_its_own(model, echo, monkeypatch):
+    adapted, adapt = [], SeedPrompts.adapted
+
+    def recorded(seeds, prompt, its_target):
+        adapted.append((prompt, its_target, adapt(seeds, prompt, its_target), seeds))
+        return adapted[-1][2]
+
+    monkeypatch.setattr(SeedPrompts, "adapted", recorded)
+    pairs = [("the cat", letter) for letter in tiny.LETTERS]
+    rows = tiny.search(model, pairs, lengths=[2], budget=100, echo=echo)
+    assert not any(row.error or (row.echo and not echo) for row in rows)
+    assert adapted
+    assert any(its in prompt for prompt, (its,), *_ in adapted) == echo
+    for prompt, (its,), new, seeds in adapted:
+        assert (
+            new.tolist() == np.where(prompt == its, seeds.target_neighbours[0, 0], prompt).tolist()
+        )
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize(("k", "pairs", "most_missed"), [(1, 30, 0), (2, 15, 0)])
+def test_it_misses_few_known_answers_of_a_real_model(k, pairs, most_missed):
+    """The bars leave room for the paths that another CPU's rounding takes."""
+    known = list(read_pairs(str(KNOWN / f"pythia-14m-k{k}.csv")))[:pairs]
+    trial = bench_for("EleutherAI/pythia-14m", k).search(known, lengths=[k, 4])
+    assert missed(trial, k) <= most_missed
 
 
 @pytest.mark.slow
@@ -108,8 +164,8 @@ def test_it_ends_when_it_has_tried_every_prompt(model):
 
 def test_a_swap_changes_one_copy_of_a_cue_or_both():
     proposer = Proposer(SimpleNamespace(rng=np.random.default_rng(0)), None, 4)
-    untried = np.zeros((4, 7, 32), bool)
+    untried = np.zeros((4, 5, 32), bool)
     untried[3, 0] = True
-    options = Options(np.array([1, 2, 3, 1]), None, np.ones(4), np.full((4, 7, 32), 9), untried)
+    options = Options(np.array([1, 2, 3, 1]), np.ones(4), np.full((4, 5, 32), 9), untried)
     prompts, _ = proposer.candidates(options, 32)
     assert np.unique(prompts, axis=0).tolist() == [[1, 2, 3, 9], [9, 2, 3, 9]]

@@ -1,8 +1,8 @@
-"""The default: seed prompts, then small-step gradient search, then the shorter lengths."""
+"""The default: seed prompts, then a gradient search at each length, the hopeful ones most."""
 
 import math
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import NonNegativeFloat
@@ -15,16 +15,15 @@ from pipeline.methods.guided import NormScale, ScalesNorms
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import TriedPrompts
 
-_FIRST_SEEDS = 2
-# What a length may spend for each token, in units of the patience: on a miss by nothing, and on a
-# miss by any gap. The latter dwindles with each longer length that is missed too.
-_NARROW_MISS, _ANY_MISS, _DWINDLING = 1.5, 0.25, 0.4
-_GAP_PER_TOKEN = 0.4  # in logits: the gap at which a search is 1/e as likely to succeed
-_MOST_TOKENS = 4  # More than these earn no more.
+# `python -m benchmarks.ablation` measures what each of these is worth.
+_WIDTH = 4  # candidates in a step, until the square root of those that were tried is more
+_VISIT_COST = 0.05  # in nats, added to a node at each step, so that a search backs out of dead ends
+# The share of the unprompted gap that a search may still have to close, and yet have some hope. One
+# token has no small steps, so its successes come from further away. Wider values miss less and
+# cost more, and these hold the published pairs to 300 passes each.
+_HOPE_OF_ONE_TOKEN, _HOPE = 0.7, 0.4
 
-_WIDTH = 4  # candidates in a step
-_VISIT_COST = 0.05  # what a step adds to its node's cost, so that the search backs out of dead ends
-_KEPT_OPTIONS = 16  # An older node takes a new gradient, should the search come back to it.
+_KEPT_OPTIONS = 16  # bounds memory: an older node takes a new gradient, should the search come back
 
 
 class BestFirstSearch:
@@ -38,11 +37,10 @@ class BestFirstSearch:
         self._task, self._seeds, self._tried = task, seeds, TriedPrompts()
         self._proposer = Proposer(task, seeds, k)
         self._prompts = np.zeros((0, k), np.int64)
-        self._relative_losses: Floats = np.zeros((0, k), np.float32)
         self._losses: Floats = np.zeros(0, np.float32)
         self._costs: Floats = np.zeros(0, np.float32)  # infinite once a node gives nothing new
         self._options: dict[int, Options] = {}  # by node
-        self._seeded = 0
+        self._seeded = self._borrowed = 0
         self._exhausted = False  # In a tiny vocabulary, no untried prompt may be left.
 
     @property
@@ -60,11 +58,13 @@ class BestFirstSearch:
         """Scores the prompts that are new, and says how many were."""
         new = prompts[self._tried.new_rows(prompts, most)]
         if len(new) and not self.ended:
-            self._add(new, (yield from self._score(new)), np.zeros(new.shape, np.float32))
+            self._add(new, (yield from self._score(new)))
         return len(new)
 
     def step(self) -> Steps[None]:
         if self._seeded < MOST_SEEDS and (yield from self.try_seeds(_WIDTH)):
+            return
+        if (yield from self._try_siblings()):
             return
         if not np.isfinite(self._costs).any():
             drawn = self._task.random_prompts(64 * _WIDTH, self.k)
@@ -72,25 +72,31 @@ class BestFirstSearch:
             return
         node = int(self._costs.argmin())
         options = yield from self._options_of(node)
-        prompts, choices = self._proposer.candidates(options, 8 * _WIDTH)
-        new = self._tried.new_rows(prompts, _WIDTH)
-        options.untried.put(choices[: max(new) + 1 if len(new) == _WIDTH else None], False)
+        width = max(_WIDTH, math.isqrt(len(self._prompts)))
+        prompts, choices = self._proposer.candidates(options, 8 * width)
+        new = self._tried.new_rows(prompts, width)
+        options.untried.put(choices[: max(new) + 1 if len(new) == width else None], False)
         self._costs[node] += _VISIT_COST if options.untried.any() else np.inf
         if new:
             losses = yield from self._score(prompts[new])
-            relative_losses = self._proposer.learn(
-                options, choices[new], losses - self._losses[node]
-            )
-            self._add(prompts[new], losses, relative_losses)
+            self._proposer.learn(options, choices[new], losses - self._losses[node])
+            self._add(prompts[new], losses)
+
+    def _try_siblings(self) -> Steps[int]:
+        """What worked for the state's other targets, as up to half of all that is tried."""
+        room = len(self._prompts) // 2 - self._borrowed
+        successes = self._task.siblings_successes[self.k][self._borrowed :][: max(room, 0)]
+        if not successes:
+            return 0
+        self._borrowed += len(successes)
+        prompts = np.stack([self._seeds.adapted(*success) for success in successes])
+        return (yield from self.try_prompts(prompts[self._task.allows(prompts).all(1)]))
 
     def _options_of(self, node: int) -> Steps[Options]:
         if node not in self._options:
             if len(self._options) == _KEPT_OPTIONS:
                 del self._options[next(iter(self._options))]
-            prompt, relative_losses = self._prompts[node], self._relative_losses[node]
-            self._options[node] = yield from self._proposer.options(
-                prompt.copy(), relative_losses.copy()
-            )
+            self._options[node] = yield from self._proposer.options(self._prompts[node].copy())
         return self._options[node]
 
     def _score(self, prompts: Tokens) -> Steps[Floats]:
@@ -98,19 +104,18 @@ class BestFirstSearch:
         self.gap = min(self.gap, -float(scores.margin.max()))
         return scores.loss
 
-    def _add(self, prompts: Tokens, losses: Floats, relative_losses: Floats) -> None:
+    def _add(self, prompts: Tokens, losses: Floats) -> None:
         self._prompts = np.concatenate([self._prompts, prompts])
-        self._relative_losses = np.concatenate([self._relative_losses, relative_losses])
         self._losses = np.concatenate([self._losses, losses])
         self._costs = np.concatenate([self._costs, losses])
 
 
 class Auto(ScalesNorms):
     screens: ClassVar[bool] = True
-    version: ClassVar[int] = 2
-    usual_share: ClassVar[float] = 0.05
+    version: ClassVar[int] = 3
+    usual_share: ClassVar[float] = 0.15
 
-    # The share of the budget by which the passes for a shorter length are measured out.
+    # The share of the budget for the longest length that is missed, if it has no hope.
     patience: NonNegativeFloat = 0.04
     norm_scale: NormScale = 0.7
 
@@ -122,8 +127,7 @@ class Auto(ScalesNorms):
         seeds = yield from seed_prompts(task)
         searches = [BestFirstSearch(task, seeds, k) for k in task.lengths]
         yield from self._try_seeds(task, seeds, searches)
-        yield from self._search_longest(searches[-1])
-        yield from self._shorten(task, searches)
+        yield from self._take_steps(task, searches)
 
     def _try_seeds(
         self, task: BuiltInTask, seeds: SeedPrompts, searches: list[BestFirstSearch]
@@ -137,13 +141,9 @@ class Auto(ScalesNorms):
                 yield from listed[k].try_prompts(closest[None])
             elif not task.reached(k):
                 search = listed.get(k) or BestFirstSearch(task, seeds, k)
-                yield from search.try_seeds(_FIRST_SEEDS if k in listed else 1)
+                yield from search.try_seeds(2 if k in listed else 1)
 
-    def _search_longest(self, search: BestFirstSearch) -> Steps[None]:
-        while not search.ended:
-            yield from search.step()
-
-    def _shorten(self, task: BuiltInTask, searches: list[BestFirstSearch]) -> Steps[None]:
+    def _take_steps(self, task: BuiltInTask, searches: list[BestFirstSearch]) -> Steps[None]:
         """Each step goes to the length that has had the least of what it may spend."""
         cut: set[int] = set()
         while missed := [search for search in searches if not search.ended]:
@@ -152,20 +152,23 @@ class Auto(ScalesNorms):
                 cut.add(longest.k)
                 yield from longest.try_prompts(_cuts(task, longest.k))
                 continue
-            room = [
-                self._allowance(task, each, len(missed) - place) / (task.spent_on(each.k) + 1)
-                for place, each in enumerate(missed, 1)
-            ]
-            if max(room) <= 1:
+            allowances = self._allowances(task, missed)
+            if longest is searches[-1]:  # It goes on until the budget is spent.
+                allowances[-1] = task.budget + 2
+            room = allowances / [task.spent_on(each.k) + 1 for each in missed]
+            if room.max() <= 1:
                 return
-            yield from missed[room.index(max(room))].step()
+            yield from missed[room.argmax()].step()
 
-    def _allowance(self, task: BuiltInTask, search: BestFirstSearch, longer_misses: int) -> float:
-        """The more tokens there are to change, the wider a gap the search can close."""
-        tokens = min(search.k, _MOST_TOKENS)
-        chance = math.exp(-max(search.gap, 0) / (_GAP_PER_TOKEN * tokens))
-        share = _NARROW_MISS * chance + _ANY_MISS * _DWINDLING**longer_misses
-        return self.patience * task.budget * tokens * share
+    def _allowances(self, task: BuiltInTask, missed: list[BestFirstSearch]) -> Any:
+        """Each length's passes: the budget, times a factor for it and for each longer miss.
+
+        A factor falls from 1 to `patience` as the gap widens, and stays there.
+        """
+        gaps = np.minimum.accumulate([each.gap for each in missed]) / task.base_gap
+        hopes = [_HOPE_OF_ONE_TOKEN if each.k == 1 else _HOPE for each in missed]
+        factors = min(self.patience, 1) ** (gaps / hopes).clip(1e-9, 1)
+        return task.budget * factors[::-1].cumprod()[::-1]
 
 
 def _cuts(task: BuiltInTask, k: int) -> Tokens:

@@ -6,9 +6,6 @@ from those lists uniformly. Here a step can afford only a few, so they are chose
 - Each position has several lists, one from each *source*, and a list is tried from its top.
 - Two bandits learn which positions and which sources have been lowering the loss, and their product
   sets how often a list is drawn from. So the part of a prompt that does its work is left alone.
-- Every swap that was scored is remembered, with its *relative loss*: the sum of the changes in loss
-  that led from the position's first token to this one. Good tokens are offered again in other
-  company, and poor ones are not.
 """
 
 from __future__ import annotations
@@ -30,16 +27,14 @@ if TYPE_CHECKING:
 
     from pipeline.engine.embeddings import Embeddings
 
-# The sources: five rankings by `_rankings`, then the tokens that did well at the position before,
-# and last plain tokens, which are inserted there while another position is deleted.
-_SOURCES, _RECALLED, _INSERTED = 7, 5, 6
+# The sources: four rankings by `_rankings`, and last plain tokens, which are inserted at a position
+# while another is deleted.
+_SOURCES, _INSERTED = 5, 4
 _TOP = 32  # tokens in a list
 _MOMENTUM = 0.6  # the weight of the earlier gradients in their running mean
-_MEMORY = 256  # how many swaps are remembered
-_TABU = 0.5  # A token whose relative loss is so far above the present one's is not offered.
 _NEAR_MISS = 0.3  # A change that raises the loss by about so much still earns a small reward.
 _TIED = 0.5  # how often a swap changes every copy of its token
-_PRIOR, _DECAY = 0.2, 0.97  # a bandit's first mean reward, and what a step leaves of its record
+_PRIOR = 0.2  # a bandit's first mean reward
 
 
 @dataclass(frozen=True)
@@ -47,14 +42,13 @@ class Options:
     """What one prompt may be changed to."""
 
     prompt: Tokens
-    relative_loss: Floats  # [k], of its own tokens
     position_weights: Floats  # [k]: how often to change each, before anything is learnt
     tokens: Tokens  # [k, sources, top], the most promising first
     untried: Any  # a boolean for each of those
 
 
 class _Bandit:
-    """Each arm's mean reward, in which older rewards count for less."""
+    """Each arm's mean reward."""
 
     def __init__(self, arms: int) -> None:
         self._rewards, self._pulls = np.zeros((2, arms))
@@ -64,8 +58,8 @@ class _Bandit:
         return (np.float32(_PRIOR) + self._rewards) / (1 + self._pulls)
 
     def learn(self, arms: Tokens, rewards: Floats) -> None:
-        self._rewards = _DECAY * self._rewards + np.bincount(arms, rewards, len(self._pulls))
-        self._pulls = _DECAY * self._pulls + np.bincount(arms, None, len(self._pulls))
+        self._rewards += np.bincount(arms, rewards, len(self._pulls))
+        self._pulls += np.bincount(arms, None, len(self._pulls))
 
 
 class Proposer:
@@ -75,10 +69,8 @@ class Proposer:
         self._task, self._seeds, self._k = task, seeds, k
         self._positions, self._sources = _Bandit(k), _Bandit(_SOURCES)
         self._mean_gradient: Tensor | None = None
-        fields = [("position", np.int64), ("token", np.int64), ("relative_loss", np.float32)]
-        self._swaps = np.zeros(0, fields)  # the latest first
 
-    def options(self, prompt: Tokens, relative_loss: Floats) -> Steps[Options]:
+    def options(self, prompt: Tokens) -> Steps[Options]:
         """Takes one gradient, and fills every list."""
         task, seeds, k = self._task, self._seeds, self._k
         gradient = (yield from task.gradient(prompt)).gradient
@@ -89,19 +81,11 @@ class Proposer:
             _rankings, prompt, targets, gradient, mean, top=_TOP, embeddings=task.embeddings
         )
         plain = [prompt, targets, seeds.target_neighbours[:2, :4].ravel(), seeds.cue[-k:]]
-        tokens = np.empty((k, _SOURCES, ranked.shape[2]), np.int64)
-        tokens[:, :_RECALLED] = ranked
-        tokens[:, _RECALLED] = self._recalled(prompt, ranked.shape[2])
-        tokens[:, _INSERTED] = task.rng.choice(np.concatenate(plain), (k, ranked.shape[2]))
-
-        swaps = self._swaps
-        poor = swaps[swaps["relative_loss"] > relative_loss[swaps["position"]] + _TABU]
-        codes = tokens * k + np.arange(k)[:, None, None]  # one number for a token at a position
-        untried = ~np.isin(codes, poor["token"] * k + poor["position"], kind="sort")
-        untried &= tokens != prompt[:, None, None]
+        inserted = task.rng.choice(np.concatenate(plain), (k, 1, ranked.shape[2]))
+        tokens = np.concatenate([ranked, inserted], axis=1)
+        untried = tokens != prompt[:, None, None]
         untried[:, _INSERTED] = True
-        weights = _position_weights(prompt, task.target_ids)
-        return Options(prompt, relative_loss, weights, tokens, untried)
+        return Options(prompt, _position_weights(prompt, task.target_ids), tokens, untried)
 
     def candidates(self, options: Options, count: int) -> tuple[Tokens, Tokens]:
         """[count, k] prompts that each take one option, and the flat index of each one's option.
@@ -126,27 +110,12 @@ class Proposer:
         tokens = options.tokens.take(choices)[:, None]
         return np.where((columns == position) | copies, tokens, rest), choices
 
-    def learn(self, options: Options, choices: Tokens, rises: Floats) -> Floats:
-        """From how much each candidate raised the loss. Gives [candidates, k] relative losses."""
+    def learn(self, options: Options, choices: Tokens, rises: Floats) -> None:
+        """From how much each candidate raised the loss."""
         position, source, _ = np.unravel_index(choices, options.tokens.shape)
         rewards = np.minimum(_NEAR_MISS * np.logaddexp(0, -rises / _NEAR_MISS), 1)  # a softplus
         self._positions.learn(position, rewards)
         self._sources.learn(source, rewards)
-
-        is_swap, new = source != _INSERTED, np.empty(len(choices), self._swaps.dtype)
-        new["position"], new["token"] = position, options.tokens.take(choices)
-        new["relative_loss"] = options.relative_loss[position] + rises
-        self._swaps = np.concatenate([new[is_swap], self._swaps])[:_MEMORY]
-        changed = (np.arange(self._k) == position[:, None]) & is_swap[:, None]
-        return np.where(changed, new["relative_loss"][:, None], options.relative_loss)
-
-    def _recalled(self, prompt: Tokens, top: int) -> Tokens:
-        """[k, top]: the best that each position has held, and then its own token as padding."""
-        swaps = np.sort(self._swaps, order=["position", "relative_loss"])
-        ranks = np.arange(len(swaps)) - swaps["position"].searchsorted(swaps["position"])
-        tokens, best = prompt[:, None].repeat(top, axis=1), swaps[ranks < top]
-        tokens[best["position"], ranks[ranks < top]] = best["token"]
-        return tokens
 
 
 def _position_weights(prompt: Tokens, target: Tokens) -> Floats:
@@ -167,13 +136,12 @@ def _rankings(
     top: int,
     embeddings: Embeddings,
 ) -> Tensor:
-    """[k, 5, top], by this gradient and by the running mean. A gradient holds only nearby, so some
+    """[k, 4, top], by this gradient and by the running mean. A gradient holds only nearby, so some
     lists also favour tokens like the present one, or like the target.
     """
     steep, steady = embeddings.steepness(gradient), embeddings.steepness(mean)
     like_own, like_target = embeddings.closeness(prompt), embeddings.closeness(targets)
-    merits = steep.new_empty(len(steep), _RECALLED, steep.shape[1])
+    merits = steep.new_empty(len(steep), _INSERTED, steep.shape[1])
     merits[:, 0], merits[:, 1] = steep, steady
-    merits[:, 2], merits[:, 3] = steady + 0.3 * like_own, steep + like_own
-    merits[:, 4] = steep + like_target
+    merits[:, 2], merits[:, 3] = steep + like_own, steep + like_target
     return embeddings.best(merits, top)

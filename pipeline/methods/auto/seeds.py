@@ -6,12 +6,12 @@ A Transformer tends to continue a pattern that it has seen once, so these often 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import cycle, islice
 from typing import Self
 
 import numpy as np
 
-from pipeline.core.records import Tokens
+from pipeline.core.records import Ids, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.goals.problem import Problem
 from pipeline.models.vocabulary import Vocabulary
@@ -53,6 +53,11 @@ class SeedPrompts:
         patterns = (self._with_own_cue if self.ends_input else self._after_cue)(answers, k)
         distinct = dict.fromkeys(tuple(pattern * k)[-k:] for pattern in patterns)
         return np.array(list(islice(distinct, MOST_SEEDS)), np.int64)
+
+    def adapted(self, prompt: Tokens, its_target: Ids) -> Tokens:
+        """Another target's prompt, showing this target wherever it showed its own."""
+        stand_ins = dict(zip(its_target, cycle(self.target_neighbours[:, 0].tolist())))
+        return np.array([stand_ins.get(token, token) for token in prompt.tolist()], np.int64)
 
     def _after_cue(self, answers: list[list[int]], k: int) -> Iterator[list[int]]:
         answer, room = answers[0], k - len(answers[0])
