@@ -132,7 +132,12 @@ def table(
 
 @app.command()
 def curve(
-    path: str, model: str = GPT2, lengths: str = "", budget: int = 2000, count: int = 60
+    path: str,
+    model: str = GPT2,
+    lengths: str = "",
+    budget: int = 2000,
+    count: int = 60,
+    min_probability: float | None = None,
 ) -> None:
     """The first pairs among those with the shortest states, as text, so that any model can read
     them. The lengths are the default ones unless they are given.
@@ -143,7 +148,8 @@ def curve(
         Pair(pair.pair_id, decode(pair.state_ids or ()), decode(pair.target_ids or ()))
         for pair in shortest
     ]
-    trial = Bench(model).search(pairs, budget=budget, **({"lengths": lengths} if lengths else {}))
+    settings = {"min_probability": min_probability} | ({"lengths": lengths} if lengths else {})
+    trial = Bench(model).search(pairs, budget=budget, **settings)
     print(f"{dict(Counter(row.k for row in trial.rows if row.reached))}; {trial}")
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from pipeline import InputError, Study, load_outcomes, load_study, run_study
 from pipeline.methods.registry import METHODS
+from pipeline.store.manifest import framing_of
 from pipeline.store.results import Results
-from pipeline.workflows.audit.claims import framing_of
 from tests import tiny
 
 WORDS = ("a", "e", "q", "z")

@@ -19,8 +19,7 @@ from pipeline.settings.study import Job, ModelSpec
 from pipeline.store import legacy
 from pipeline.store.folder import PAIRS
 from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.store.manifest import Arm
-from pipeline.store.manifest import framing_of as framing_of
+from pipeline.store.manifest import Arm, framing_of
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 
