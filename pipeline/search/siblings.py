@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pipeline.core.records import Ids, Tokens
+from pipeline.core.records import Ids, Prompt, Tokens
 from pipeline.search.state import SearchState
 
 
@@ -13,7 +13,7 @@ class Siblings:
     def __init__(self, searches: int = 1) -> None:
         self.several = searches > 1
         # By length, in the order that they were found: a prompt, and the target that it reached.
-        self.successes: dict[int, list[tuple[Tokens, Ids]]] = defaultdict(list)
+        self.successes: dict[int, list[tuple[Prompt, Ids]]] = defaultdict(list)
         self._wanting: dict[int, list[SearchState]] = defaultdict(list)
 
     def join(self, state: SearchState, tokens: Iterable[int]) -> None:

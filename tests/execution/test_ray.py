@@ -69,10 +69,11 @@ def test_two_actors_on_a_private_ray_give_the_outcomes_of_no_ray(
     assert_same_outcomes(tmp_path / "out", tmp_path / "no ray")
     assert output.startswith("Starting Ray") and "Waiting for a worker" not in output
 
-    command = "verify", tmp_path / "no ray", "--workers", 1, "--format", "csv"
-    with clusters.guarded_environment() as env, driving(*command, env=env) as run:
+    command = "verify", tmp_path / "no ray", "--format", "csv"
+    one_core = "--workers", 1, "--cpus-per-worker", 1  # as here, so that it rounds alike
+    with clusters.guarded_environment() as env, driving(*command, *one_core, env=env) as run:
         on_a_worker = run.ending(0).splitlines()
-    here = reach(*command[:2], "--format", "csv")
+    here = reach(*command)
     assert sorted(on_a_worker) == sorted(["Starting Ray", *(here.out + here.err).splitlines()])
 
 

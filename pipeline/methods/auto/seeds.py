@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.core.records import Ids, Tokens
+from pipeline.core.records import Ids, Prompt, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.goals.problem import Problem
 from pipeline.models.vocabulary import Vocabulary
@@ -54,7 +54,7 @@ class SeedPrompts:
         distinct = dict.fromkeys(tuple(pattern * k)[-k:] for pattern in patterns)
         return np.array(list(islice(distinct, MOST_SEEDS)), np.int64)
 
-    def adapted(self, prompt: Tokens, its_target: Ids) -> Tokens:
+    def adapted(self, prompt: Prompt, its_target: Ids) -> Tokens:
         """Another target's prompt, showing this target wherever it showed its own."""
         stand_ins = dict(zip(its_target, cycle(self.target_neighbours[:, 0].tolist())))
         return np.array([stand_ins.get(token, token) for token in prompt.tolist()], np.int64)

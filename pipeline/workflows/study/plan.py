@@ -18,9 +18,10 @@ from pipeline.search.universal import split_by_state, universal_shard
 from pipeline.settings.study import Study
 from pipeline.store.due import Depth
 from pipeline.store.folder import PAIRS
-from pipeline.store.manifest import framing_of, job_of, spec_of
+from pipeline.store.manifest import framing_of
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
+from pipeline.workflows.audit.claims import job_of, spec_of
 from pipeline.workflows.plan import Experiment, Plan
 from pipeline.workflows.precision import usual_precision
 from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
