@@ -20,7 +20,7 @@ _WIDTH = 4  # candidates in a step, until the square root of those that were tri
 _VISIT_COST = 0.05  # in nats, added to a node at each step, so that a search backs out of dead ends
 # The share of the unprompted gap that a search may still have to close, and yet have some hope. One
 # token has no small steps, so its successes come from further away. Wider values miss less and
-# cost more, and these hold the published pairs to 300 passes each.
+# cost more.
 _HOPE_OF_ONE_TOKEN, _HOPE = 0.7, 0.4
 
 _KEPT_OPTIONS = 16  # bounds memory: an older node takes a new gradient, should the search come back
