@@ -4,8 +4,6 @@ import logging
 import math
 import re
 
-from charset_normalizer import from_bytes
-
 from pipeline.core.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -13,6 +11,8 @@ log = logging.getLogger(__name__)
 
 def decode(data: bytes, name: str) -> tuple[str, str]:
     """The text and its encoding: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    from charset_normalizer import from_bytes  # A bare GPU host lacks it, and reads no files.
+
     # Nearly any bytes pass for UTF-16 with no byte-order mark, so only its NULs can allow it.
     head, unmarked = data[:400], ["utf_8", "cp1252"]
     if head.count(0) > len(head) // 4 and not head.startswith(b"\xef\xbb\xbf"):

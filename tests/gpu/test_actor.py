@@ -27,7 +27,9 @@ def test_an_actor_searches_on_the_gpu_that_ray_gives_it(folder, pairs_file, tmp_
         with clusters.running(*command, env=env, **captured) as run:
             output = run.communicate(timeout=600)[0]
     assert run.returncode == 0, output
-    assert f"device {torch.cuda.get_device_name()}" in output
+    status = [clusters.BIN / "reach", "status", tmp_path / "out"]
+    made_with = subprocess.check_output(status, env=env, text=True)
+    assert f"device {torch.cuda.get_device_name()}" in made_with
 
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16).cuda()
     reached = [row for row in load_outcomes(tmp_path / "out").to_pylist() if row["reached"]]
