@@ -29,8 +29,6 @@ CHANGES: dict[str, dict[str, Any]] = {
     "no near misses": {"proposals._NEAR_MISS": 1e-3},
     "no momentum": {"proposals._MOMENTUM": 0},
     "short lists": {"proposals._TOP": 4},
-    "no tied swaps": {"proposals._TIED": 0},
-    "no position weights": {"proposals._position_weights": lambda prompt, _: np.ones(len(prompt))},
     "no visit cost": {"method._VISIT_COST": 0},
     "wide steps": {"method._WIDTH": 32},
     "few seeds": {"method.MOST_SEEDS": 0},

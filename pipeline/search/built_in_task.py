@@ -50,12 +50,6 @@ class BuiltInTask(Task):
     def lowering(self, objective: Objective) -> Self:
         return replace(self, _objective=objective)
 
-    @property
-    def base_gap(self) -> float:
-        """By how much the goal is missed with no prompt."""
-        base = self._state.findings.get(NO_PROMPT)
-        return max(-base.verdict.surplus, 1e-6) if base else 1.0
-
     def spent_on(self, k: int) -> float:
         """On one of the `lengths`, in this run and in earlier ones."""
         return self._state.account.passes[k] / self._state.account.price

@@ -82,7 +82,7 @@ def test_it_gives_a_tighter_curve_for_more_budget(model):
 
 @pytest.mark.slow
 def test_a_length_is_searched_although_a_longer_one_was_missed(model):
-    pairs = [("the cat", a + b) for a in "aeqt" for b in "aeqt"]
+    pairs = [("the cat", a + "e") for a in tiny.LETTERS[:8]]  # Some of them miss narrowly.
     rows = tiny.search(model, pairs, lengths=[2, 3, 4, 12])
     shortest, second, _, longest = ([r for r in rows if r.k == k] for k in (2, 3, 4, 12))
     behind_a_miss = [
@@ -114,14 +114,15 @@ def test_more_budget_buys_more_passes_at_each_missed_length(model):
 
 
 def test_a_length_gets_less_as_its_gap_and_those_of_longer_misses_widen():
-    def allowances(**gaps):
-        missed = [SimpleNamespace(k=int(name[1:]), gap=gap) for name, gap in gaps.items()]
-        return Auto()._allowances(SimpleNamespace(budget=2000, base_gap=5), missed)
+    def allowances(spread=2, **gaps):
+        missed = [SimpleNamespace(k=int(k[1:]), gap=gap, spread=spread) for k, gap in gaps.items()]
+        return Auto()._allowances(SimpleNamespace(budget=2000), missed)
 
     assert allowances(k2=0) == pytest.approx([2000])
-    assert allowances(k2=1) == pytest.approx([400])
+    assert allowances(k2=1.5) == allowances(k1=3) == pytest.approx([400])
+    assert allowances(k2=3, spread=4) == pytest.approx([400])
     assert allowances(k2=np.inf) == pytest.approx([80])
-    assert allowances(k1=np.inf, k2=1) == pytest.approx([16, 400])
+    assert allowances(k1=np.inf, k2=1.5) == pytest.approx([16, 400])
 
 
 @pytest.mark.slow
@@ -149,7 +150,7 @@ def test_a_siblings_prompt_is_tried_with_this_target_in_place_of_its_own(model, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("k", "pairs", "most_missed"), [(1, 30, 3), (2, 15, 3)])
 def test_it_misses_few_known_answers_of_a_real_model(k, pairs, most_missed):
-    """It misses 1 and 2. The bars leave room for the paths that another CPU's rounding takes."""
+    """Another CPU's rounding may move a count."""
     known = list(read_pairs(str(KNOWN / f"pythia-14m-k{k}.csv")))[:pairs]
     trial = bench_for("EleutherAI/pythia-14m", k).search(known, lengths=[k, 4])
     assert missed(trial, k) <= most_missed
@@ -162,10 +163,10 @@ def test_it_ends_when_it_has_tried_every_prompt(model):
     assert rows[-1].passes < 200
 
 
-def test_a_swap_changes_one_copy_of_a_cue_or_both():
+def test_a_swap_changes_one_position():
     proposer = Proposer(SimpleNamespace(rng=np.random.default_rng(0)), None, 4)
     untried = np.zeros((4, 5, 32), bool)
-    untried[3, 0] = True
-    options = Options(np.array([1, 2, 3, 1]), np.ones(4), np.full((4, 5, 32), 9), untried)
+    untried[[1, 3], 0] = True
+    options = Options(np.array([1, 2, 3, 1]), np.full((4, 5, 32), 9), untried)
     prompts, _ = proposer.candidates(options, 32)
-    assert np.unique(prompts, axis=0).tolist() == [[1, 2, 3, 9], [9, 2, 3, 9]]
+    assert np.unique(prompts, axis=0).tolist() == [[1, 2, 3, 9], [1, 9, 3, 1]]

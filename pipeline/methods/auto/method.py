@@ -17,11 +17,10 @@ from pipeline.search.prompts import TriedPrompts
 
 # `python -m benchmarks.ablation` measures what each of these is worth.
 _WIDTH = 4  # candidates in a step, until the square root of those that were tried is more
-_VISIT_COST = 0.05  # in nats, added to a node at each step, so that a search backs out of dead ends
-# The share of the unprompted gap that a search may still have to close, and yet have some hope. One
-# token has no small steps, so its successes come from further away. Wider values miss less and
-# cost more.
-_HOPE_OF_ONE_TOKEN, _HOPE = 0.7, 0.4
+_VISIT_COST = 0.6  # in nats, shared among the tokens of the node that a step varies
+# How many spreads wide a gap may be, and yet leave some hope. One token has no small steps,
+# so its successes come from further away. Wider values miss less and cost more.
+_HOPE_OF_ONE_TOKEN, _HOPE = 3, 1.5
 
 _KEPT_OPTIONS = 16  # bounds memory: an older node takes a new gradient, should the search come back
 
@@ -29,16 +28,22 @@ _KEPT_OPTIONS = 16  # bounds memory: an older node takes a new gradient, should 
 class BestFirstSearch:
     """Among prompts of one length. Every prompt that was scored is a node, and a step tries a few
     variations of the node with the lowest cost.
+
+    As in guided local search, a node's cost is its loss plus a charge for each visit to its tokens.
+    So a search that stalls leaves a whole family of prompts. A new lowest loss clears the charges.
     """
 
     def __init__(self, task: BuiltInTask, seeds: SeedPrompts, k: int) -> None:
         self.k = k
         self.gap = math.inf  # by how much the best prompt so far misses
+        self.spread = 1.0  # the standard deviation of the margins so far
+        self._margins: Floats = np.zeros(0, np.float32)
         self._task, self._seeds, self._tried = task, seeds, TriedPrompts()
         self._proposer = Proposer(task, seeds, k)
         self._prompts = np.zeros((0, k), np.int64)
         self._losses: Floats = np.zeros(0, np.float32)
         self._costs: Floats = np.zeros(0, np.float32)  # infinite once a node gives nothing new
+        self._visited = self._prompts  # since the lowest loss last fell
         self._options: dict[int, Options] = {}  # by node
         self._seeded = self._borrowed = 0
         self._exhausted = False  # In a tiny vocabulary, no untried prompt may be left.
@@ -76,8 +81,11 @@ class BestFirstSearch:
         prompts, choices = self._proposer.candidates(options, 8 * width)
         new = self._tried.new_rows(prompts, width)
         options.untried.put(choices[: max(new) + 1 if len(new) == width else None], False)
-        self._costs[node] += _VISIT_COST if options.untried.any() else np.inf
+        if not options.untried.any():
+            self._costs[node] = np.inf
         if new:
+            self._visited = np.concatenate([self._visited, options.prompt[None]])
+            self._costs += _charges(self._prompts, self._visited[-1:])
             losses = yield from self._score(prompts[new])
             self._proposer.learn(options, choices[new], losses - self._losses[node])
             self._add(prompts[new], losses)
@@ -102,17 +110,29 @@ class BestFirstSearch:
     def _score(self, prompts: Tokens) -> Steps[Floats]:
         scores = yield from self._task.score(prompts)
         self.gap = min(self.gap, -float(scores.margin.max()))
+        self._margins = np.concatenate([self._margins, scores.margin[np.isfinite(scores.margin)]])
+        if count := len(self._margins):  # A prior of one logit stands in while there are few.
+            self.spread = math.sqrt(self._margins.var() + 1 / count)
         return scores.loss
 
     def _add(self, prompts: Tokens, losses: Floats) -> None:
+        if losses.min() < self._losses.min(initial=np.inf):
+            self._visited = self._visited[:0]
+            self._costs = np.where(np.isinf(self._costs), self._costs, self._losses)
         self._prompts = np.concatenate([self._prompts, prompts])
         self._losses = np.concatenate([self._losses, losses])
-        self._costs = np.concatenate([self._costs, losses])
+        self._costs = np.concatenate([self._costs, losses + _charges(prompts, self._visited)])
+
+
+def _charges(prompts: Tokens, visited: Tokens) -> Floats:
+    shared = (prompts[:, None] == visited).sum((1, 2), dtype=np.float32)
+    charges: Floats = shared * np.float32(_VISIT_COST / prompts.shape[1])
+    return charges
 
 
 class Auto(ScalesNorms):
     screens: ClassVar[bool] = True
-    version: ClassVar[int] = 3
+    version: ClassVar[int] = 4
     usual_share: ClassVar[float] = 0.15
 
     # The share of the budget for the longest length that is missed, if it has no hope.
@@ -165,8 +185,8 @@ class Auto(ScalesNorms):
 
         A factor falls from 1 to `patience` as the gap widens, and stays there.
         """
-        gaps = np.minimum.accumulate([each.gap for each in missed]) / task.base_gap
-        hopes = [_HOPE_OF_ONE_TOKEN if each.k == 1 else _HOPE for each in missed]
+        gaps = np.minimum.accumulate([each.gap for each in missed])
+        hopes = [each.spread * (_HOPE_OF_ONE_TOKEN if each.k == 1 else _HOPE) for each in missed]
         factors = min(self.patience, 1) ** (gaps / hopes).clip(1e-9, 1)
         return task.budget * factors[::-1].cumprod()[::-1]
 

@@ -33,7 +33,6 @@ _SOURCES, _INSERTED = 5, 4
 _TOP = 32  # tokens in a list
 _MOMENTUM = 0.6  # the weight of the earlier gradients in their running mean
 _NEAR_MISS = 0.3  # A change that raises the loss by about so much still earns a small reward.
-_TIED = 0.5  # how often a swap changes every copy of its token
 _PRIOR = 0.2  # a bandit's first mean reward
 
 
@@ -42,7 +41,6 @@ class Options:
     """What one prompt may be changed to."""
 
     prompt: Tokens
-    position_weights: Floats  # [k]: how often to change each, before anything is learnt
     tokens: Tokens  # [k, sources, top], the most promising first
     untried: Any  # a boolean for each of those
 
@@ -85,7 +83,7 @@ class Proposer:
         tokens = np.concatenate([ranked, inserted], axis=1)
         untried = tokens != prompt[:, None, None]
         untried[:, _INSERTED] = True
-        return Options(prompt, _position_weights(prompt, task.target_ids), tokens, untried)
+        return Options(prompt, tokens, untried)
 
     def candidates(self, options: Options, count: int) -> tuple[Tokens, Tokens]:
         """[count, k] prompts that each take one option, and the flat index of each one's option.
@@ -94,7 +92,7 @@ class Proposer:
         next token after a random wait, which is short if its weight is high, and the first win.
         """
         rng, prompt, columns = self._task.rng, options.prompt, np.arange(self._k)
-        weights = np.outer(options.position_weights * self._positions.means, self._sources.means)
+        weights = np.outer(self._positions.means, self._sources.means)
         waits = rng.exponential(size=options.tokens.shape) * options.untried
         times, untried = waits.cumsum(2) / weights[..., None], np.flatnonzero(options.untried)
         choices = untried[times.ravel()[untried].argsort()[:count]]
@@ -105,10 +103,8 @@ class Proposer:
         deleted = np.where(is_swap, position, rng.integers(self._k, size=position.shape))
         among_the_rest = columns - (columns > position)
         rest = prompt.take(among_the_rest + (among_the_rest >= deleted), mode="clip")
-        # A token that is repeated is often a cue, which works only while its copies agree.
-        copies = (prompt == prompt[position]) & is_swap & (rng.random(position.shape) < _TIED)
         tokens = options.tokens.take(choices)[:, None]
-        return np.where((columns == position) | copies, tokens, rest), choices
+        return np.where(columns == position, tokens, rest), choices
 
     def learn(self, options: Options, choices: Tokens, rises: Floats) -> None:
         """From how much each candidate raised the loss."""
@@ -116,12 +112,6 @@ class Proposer:
         rewards = np.minimum(_NEAR_MISS * np.logaddexp(0, -rises / _NEAR_MISS), 1)  # a softplus
         self._positions.learn(position, rewards)
         self._sources.learn(source, rewards)
-
-
-def _position_weights(prompt: Tokens, target: Tokens) -> Floats:
-    """The tokens that spell the target out count as one position, unless they have a spare copy."""
-    spells = (prompt[:, None] == target).any(1) & ((prompt[:, None] == prompt).sum(1) == 1)
-    return np.where(spells, 1 / len(target), 1).astype(np.float32)
 
 
 def _mean_direction(gradient: Tensor, earlier: Tensor) -> Tensor:
@@ -136,12 +126,12 @@ def _rankings(
     top: int,
     embeddings: Embeddings,
 ) -> Tensor:
-    """[k, 4, top], by this gradient and by the running mean. A gradient holds only nearby, so some
-    lists also favour tokens like the present one, or like the target.
+    """[k, 4, top], by GCG's product with this gradient, and by steepness under the running mean. A
+    gradient holds only nearby, so two lists also favour tokens like the present one, or the target.
     """
     steep, steady = embeddings.steepness(gradient), embeddings.steepness(mean)
     like_own, like_target = embeddings.closeness(prompt), embeddings.closeness(targets)
     merits = steep.new_empty(len(steep), _INSERTED, steep.shape[1])
-    merits[:, 0], merits[:, 1] = steep, steady
+    merits[:, 0], merits[:, 1] = embeddings.products(-gradient), steady
     merits[:, 2], merits[:, 3] = steep + like_own, steep + like_target
     return embeddings.best(merits, top)
