@@ -16,11 +16,17 @@ from pipeline.store.results import Results
 if TYPE_CHECKING:
     from pipeline.workflows.plan import Plan
 
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", metavar="NAME", help="Repeatable. Default: the study's."),
+]
+
 
 @with_flags(ExecutionConfig)
 def calibrate(
     results: ResultsArgument,
     states: Annotated[int, typer.Option(min=1, help="How many states to sample.")] = 10,
+    models: Models = None,
     dry_run: Annotated[bool, DRY_RUN] = False,
     trust_remote_code: TrustRemoteCode = False,
     *,
@@ -30,11 +36,11 @@ def calibrate(
 
     The same command, run again, resumes. With more --states, it does only the new ones.
     """
-    opened = Results.open(results)
+    opened, settings = Results.open(results), flags | {"trust_remote_code": trust_remote_code}
     from pipeline.workflows.audit.calibration import Calibration  # imports torch
     from pipeline.workflows.study.estimate import estimate_plan
 
-    calibration = Calibration(opened, states, flags | {"trust_remote_code": trust_remote_code})
+    calibration = Calibration(opened, states, models or (), settings)
     if dry_run:
         show_estimate(estimate_plan(calibration.plan(opened), calibration.searches, opened))
     else:
@@ -44,10 +50,7 @@ def calibrate(
 @with_flags(ExecutionConfig)
 def transfer(
     results: ResultsArgument,
-    models: Annotated[
-        list[str] | None,
-        typer.Option("--model", metavar="NAME", help="Repeatable. Default: the study's."),
-    ] = None,
+    models: Models = None,
     precisions: Annotated[
         list[str] | None,
         typer.Option("--precision", help="Repeatable. Default: the study's."),

@@ -30,11 +30,17 @@ _LARGEST_SHARD = 1024  # Stored calibrations rely on it, as on the order of `_ra
 class Calibration:
     """It has an arm for each model, precision and set of limits that the study has."""
 
-    def __init__(self, results: Results, states: int, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, results: Results, states: int, models: Sequence[str], settings: dict[str, Any]
+    ) -> None:
         self._study = study = StoredStudy(results, settings)
         self._states, self._seed = states, study.shared["seed"]
-        self._arms = arms = [arm for arm in study.arms if arm.model in study.specs]
-        if held := sorted({arm.model for arm in study.arms} - study.specs.keys()):
+        known = sorted({arm.model for arm in study.arms})
+        if unknown := [name for name in models if name not in known]:
+            raise InputError(f"The study has no model {unknown[0]!r}. It has {', '.join(known)}.")
+        specs = {name: spec for name, spec in study.specs.items() if name in (models or known)}
+        self._arms = arms = [arm for arm in study.arms if arm.model in specs]
+        if held := [name for name in models or known if name not in specs]:
             problem = (
                 f"The model {held[0]!r} was in memory, and the results do not hold its weights. "
                 "For its miss rate, run the study again with methods='exhaustive' and lengths=[1]."
@@ -44,8 +50,8 @@ class Calibration:
             log.warning("%s", problem)
         if not any(1 in arm.lengths for arm in arms):
             log.warning("The study has no length 1, so no miss rate. Add 1 to its --lengths.")
-        self.job = study.job(study.specs.values())
-        self._models = {name: study.describe(spec) for name, spec in study.specs.items()}
+        self.job = study.job(specs.values())
+        self._models = {name: study.describe(spec) for name, spec in specs.items()}
         self.searches = {_label(arm): self._search(arm) for arm in arms}
 
     def plan(self, results: Results) -> Plan:
@@ -57,7 +63,8 @@ class Calibration:
         ranked = _ranked_states(pairs, self._seed)
         shards = _shards(pairs, ranked, samples)
         # A state that has been begun is finished. Any other of an earlier sample is taken back.
-        begun = {row for each in stored for n in each.whole | each.damaged for row in shards[n]}
+        own = [each for each in stored if each.arm.model in self._models]
+        begun = {row for each in own for n in each.whole | each.damaged for row in shards[n]}
         kept = {*_drawn(ranked, asked), *(state for state in ranked if begun.intersection(state))}
         return Plan(
             job=self.job,

@@ -127,6 +127,22 @@ def test_it_goes_on_with_more_states_and_pairs(model, settings_of, follow_up, as
     assert reach("status", out).status == 0
 
 
+def test_each_model_may_have_its_own_number_of_states(folder, settings_of, follow_up, ask, reach):
+    models = [{"name": name, "folder": str(folder)} for name in ("large", "small")]
+    out = run_study(Study(**settings_of(models=models, **WEAK))).out
+
+    def states(*flags):
+        follow_up("calibrate", out, *flags)
+        assert re.search(r"\b(\d+) of \1 shards", reach("status", out).out)
+        return {row["model"]: row["states"] for row in ask(out, "FROM miss_rate")}
+
+    assert states("--model", "small", "--states", 3) == {"small": 3}
+    assert states("--model", "large", "--states", 1) == {"large": 1, "small": 3}
+    assert states("--model", "large", "--states", 2) == {"large": 2, "small": 3}
+    assert states() == {"large": 4, "small": 4}
+    assert "It has large, small" in follow_up("calibrate", out, "--model", "huge", status=2).err
+
+
 def test_a_states_targets_share_one_sweep(model, settings_of, follow_up, ask):
     pairs = [{"state": "so ", "target": letter} for letter in tiny.LETTERS[:26]]
     out = run_study(Study(**settings_of(pairs=pairs, **WEAK))).out  # in nine shards
