@@ -1,9 +1,17 @@
-# Reachability against model size and precision. It wants a GPU.
-#   reach pairs wikitext --model openai-community/gpt2 --states 5000 --out next_token.parquet
-pairs: next_token.parquet
+# Is a larger model easier to steer? docs/model-size.md has the commands and what was found.
+#   reach pairs wikitext --model openai-community/gpt2 --state-lengths 4 --out short.csv
+# On a GPU, add gpt2-xl to the same results with --model openai-community/gpt2-xl.
+pairs: short.csv
 models:
+  - distilbert/distilgpt2
   - openai-community/gpt2
   - openai-community/gpt2-medium
   - openai-community/gpt2-large
-  - openai-community/gpt2-xl
-precision: [fp16, int8]
+  - EleutherAI/pythia-14m
+  - EleutherAI/pythia-70m
+  - EleutherAI/pythia-160m
+methods:
+  - {name: auto, label: echo}
+  - {name: auto, label: no-echo, echo: false}
+lengths: [1, 2, 3, 4, 6, 8]
+budget: 400

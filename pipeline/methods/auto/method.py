@@ -20,7 +20,7 @@ _WIDTH = 4  # candidates in a step, until the square root of those that were tri
 _VISIT_COST = 0.6  # in nats, shared among the tokens of the node that a step varies
 # How many spreads wide a gap may be, and yet leave some hope. One token has no small steps,
 # so its successes come from further away. Wider values miss less and cost more.
-_HOPE_OF_ONE_TOKEN, _HOPE = 3, 1.5
+_HOPE_OF_ONE_TOKEN, _HOPE = 3, 2
 
 _KEPT_OPTIONS = 16  # bounds memory: an older node takes a new gradient, should the search come back
 
