@@ -15,3 +15,4 @@ methods:
   - {name: auto, label: no-echo, echo: false}
 lengths: [1, 2, 3, 4, 6, 8]
 budget: 400
+shard_size: 50  # A large model on a CPU needs this many pairs to fill its batches.

@@ -88,8 +88,12 @@ def _banded(study: StudyCurves) -> Iterator[Chart]:
 
 
 def _is_worth_drawing(study: StudyCurves, rows: list[Row], split: str) -> bool:
-    fewest = 0 if study.choices.everything else _FEWEST_PAIRS
-    return len({row[split] for row in rows if row["pairs"] >= fewest}) > 1
+    """Most arms must have bands to compare. Another tokenizer alone gives a few odd lengths."""
+    if study.choices.everything:
+        return len({row[split] for row in rows}) > 1
+    arms = grouped(rows, arm_of).values()
+    bands = [{row[split] for row in own if row["pairs"] >= _FEWEST_PAIRS} for own in arms]
+    return 2 * sum(len(each) > 1 for each in bands) > len(bands)
 
 
 def _telling(rows: list[Row], with_rank_0: bool) -> list[Row]:

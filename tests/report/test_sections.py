@@ -99,6 +99,16 @@ def test_a_long_range_of_lengths_and_targets_of_several(tmp_path):
     assert "at k = 1-40 the missed pairs were barely searched" in page.text
 
 
+@pytest.mark.parametrize("varied", [1, 2])
+def test_a_split_needs_bands_to_compare_on_most_models(varied, tmp_path, undrawn):
+    def arm(n):
+        ids = {"state_ids": lambda pair, _: [pair] * (1 + (n < varied and pair < 5))}
+        return outcomes([1] * 12, model=f"org/m{n}", target_ids=ids["state_ids"], **ids), {}
+
+    write_report(Results.open(store(tmp_path, *map(arm, range(3)))), Choices())
+    assert ("by_state_length" in undrawn) == ("by_target_length" in undrawn) == (varied == 2)
+
+
 def test_no_sentence_speaks_of_steering_to_a_target_that_is_to_be_avoided(tmp_path):
     page = report_of(
         tmp_path,
