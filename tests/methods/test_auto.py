@@ -119,10 +119,10 @@ def test_a_length_gets_less_as_its_gap_and_those_of_longer_misses_widen():
         return Auto()._allowances(SimpleNamespace(budget=2000), missed)
 
     assert allowances(k2=0) == pytest.approx([2000])
-    assert allowances(k2=1.5) == allowances(k1=3) == pytest.approx([400])
-    assert allowances(k2=3, spread=4) == pytest.approx([400])
+    assert allowances(k2=2) == allowances(k1=3) == pytest.approx([400])
+    assert allowances(k2=4, spread=4) == pytest.approx([400])
     assert allowances(k2=np.inf) == pytest.approx([80])
-    assert allowances(k1=np.inf, k2=1.5) == pytest.approx([16, 400])
+    assert allowances(k1=np.inf, k2=2) == pytest.approx([16, 400])
 
 
 @pytest.mark.slow
