@@ -1,4 +1,5 @@
 # Is a larger model easier to steer? docs/model-size.md has the commands and what was found.
+# It reads short.csv from its own folder. For pairs of your own:
 #   reach pairs wikitext --model openai-community/gpt2 --state-lengths 4 --out short.csv
 # On a GPU, add gpt2-xl to the same results with --model openai-community/gpt2-xl.
 pairs: short.csv
@@ -14,5 +15,5 @@ methods:
   - {name: auto, label: echo}
   - {name: auto, label: no-echo, echo: false}
 lengths: [1, 2, 3, 4, 6, 8]
-budget: 400
+budget: 200
 shard_size: 50  # A large model on a CPU needs this many pairs to fill its batches.
