@@ -21,7 +21,7 @@ def miss_rate(study: StudyCurves) -> Iterator[Section]:
         yield Section("Miss rate", _UNMEASURED)
         return
     found, measure = study.y[0], "ε" if study.y[0] == "epsilon" else "share reached"
-    line, panel = lines_and_panels(judged)
+    line, panel = lines_and_panels(study.tokens)  # as on the curve, though few were calibrated
     dots = [
         row
         | {"panel": f"{what} at k = {row['k']}, {panel(row)}", "found": row.get(mark)}

@@ -49,6 +49,16 @@ def test_the_miss_rate_and_the_transfer_stand_beside_the_curve_once_measured(
     assert "true ε" in page.table("miss_rate")[0]
 
 
+def test_the_one_model_that_was_calibrated_keeps_its_line(reach, tmp_path, undrawn):
+    arms = [(outcomes([1, None], model=m, method=way), {}) for m in "abc" for way in "xy"]
+    swept = outcomes([1, None], model="b", method="exhaustive")
+    proofs = [row if row["reached"] else row | {"status": "unreachable"} for row in swept]
+    exact = proofs, {"name": "exhaustive"}
+    assert reach("report", store(tmp_path, *arms, exact)).status == 0
+    plot = undrawn["miss_rate"].plot
+    assert set(map(plot.name, plot.rows)) == {"b"}
+
+
 @pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize(
     ("goal", "median"), [("say", "0.135"), ("avoid", "0.865"), ("among others", "at least 0.135")]

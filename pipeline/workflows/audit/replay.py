@@ -133,9 +133,18 @@ def _warn_of_changes(stored: StoredArm, model: ModelInfo) -> None:
 
 
 def replay_claims(
-    goal: Goal, claimed_by: str | None, runtime: Runtime, claims: Sequence[Claim], shard: ShardState
+    goal: Goal,
+    claimed_by: str | None,
+    runtime: Runtime,
+    claims: Sequence[Claim],
+    shard: ShardState,
+    *,
+    alone: bool = True,
 ) -> Steps[dict[str, pa.Table]]:
-    """Each is replayed alone, by `generate`. A file's claims are `claimed_by` nobody."""
+    """Each is replayed `alone`, by `generate`, or else only if a batch leaves a doubt.
+
+    A file's claims are `claimed_by` nobody.
+    """
     model = runtime.model
     shared = {"model": model.name, "precision": model.precision, "claimed_by": claimed_by}
 
@@ -144,7 +153,7 @@ def replay_claims(
         try:
             if shard.failure:
                 raise PairError(shard.failure)
-            found = yield from _replayed(claim, goal, model)
+            found = yield from _replayed(claim, goal, model, alone)
         except PairError as error:
             return known | {"error": str(error)}
         return known | (found if claimed_by else _held_to_limits(found, claim, model))
@@ -153,11 +162,13 @@ def replay_claims(
     return {"replays": pa.Table.from_pylist(rows, REPLAYS)}
 
 
-def _replayed(claim: Claim, goal: Goal, model: Model) -> Steps[Row]:
+def _replayed(claim: Claim, goal: Goal, model: Model, alone: bool) -> Steps[Row]:
     form, problem, prompt = _posed(claim, goal, model)
     model.check_fits(problem, len(prompt))
     try:
-        verdict = (yield Replay(problem, prompt, alone=True)).answer
+        verdict = (yield Replay(problem, prompt, alone)).answer
+        if verdict.narrow:
+            verdict = (yield Replay(problem, prompt, alone=True)).answer
     except (RuntimeError, TypeError, ValueError) as error:  # as from one that takes no vectors
         if isinstance(error, RunError) or is_device_fault(error):
             raise

@@ -1,11 +1,13 @@
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from pipeline import Study, load_outcomes, run_study
+from pipeline.verifier.replay import replay_alone
 from pipeline.workflows.audit import transfer
 from tests import tiny
 from tests.goals.own_goals import Letter
@@ -83,6 +85,15 @@ def test_the_matrix_equals_a_plain_count(tmp_path, folder, model, settings_of, f
     assert matrix(ask, out) == count(out, [folder, near, reversed_])
     typed = ask(out, "SELECT DISTINCT model FROM transfer WHERE replayed_as = 'text'")
     assert typed == [{"model": str(reversed_)}]
+
+
+def test_a_prompt_is_replayed_alone_and_no_prompt_in_a_batch(
+    model, settings_of, follow_up, ask, tmp_path
+):
+    out = run_study(Study(**settings_of(pairs=pairs_of(model.network)[:8], methods="random"))).out
+    with patch("pipeline.runtime.runtime.replay_alone", wraps=replay_alone) as alone:
+        follow_up("transfer", out, "--model", relative(tmp_path / "near"))
+    assert alone.call_count == len(ask(out, "FROM transfer")) > 0
 
 
 def test_only_news_is_replayed_again(model, settings_of, follow_up, ask, reach, monkeypatch):
