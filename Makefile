@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pytest would recompile every package that offers it a plugin, in each process.
+PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p hypothesispytest --numprocesses 2
 
 .PHONY: run test quick lint
 
@@ -7,11 +9,11 @@ run: .venv/installed
 	$(BIN)/reach run
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cuda"
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m cuda
+	$(PYTEST) --dist loadgroup -m "not cuda"
+	$(PYTEST) --dist worksteal -m cuda
 
 quick: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 -m "not (slow or ray or cuda)"
+	$(PYTEST) -m "not (slow or ray or cuda)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

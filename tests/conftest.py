@@ -1,3 +1,5 @@
+"""Transformers is imported only by the fixtures, so that xdist starts its workers sooner."""
+
 import csv
 import gc
 import os
@@ -7,9 +9,6 @@ import pytest
 import simulated_gpu
 import torch
 
-from pipeline.runtime.runtime import Runtime
-from tests import tiny
-
 # No test may join a cluster that happens to be running, or look for cloud credentials.
 os.environ.update(RAY_ADDRESS="local", AWS_EC2_METADATA_DISABLED="true")
 torch.set_num_threads(1)  # Threads only slow a tiny model down.
@@ -18,6 +17,7 @@ PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for t
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # At the usual 700, collections take a quarter of the imports' time.
     # It cannot be undone, and would change what other tests see.
     if config.option.markexpr == "cuda" and not torch.cuda.is_available():
         simulated_gpu.install()
@@ -60,16 +60,22 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def model():
+    from tests import tiny
+
     return tiny.model()
 
 
 @pytest.fixture(scope="session")
 def runtime(model):
+    from pipeline.runtime.runtime import Runtime
+
     return Runtime(model)
 
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
+    from tests import tiny
+
     return tiny.save(tmp_path_factory.mktemp("models") / "tiny")
 
 

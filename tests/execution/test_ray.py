@@ -166,7 +166,7 @@ def head(tmp_path_factory):
 
 
 def test_the_bare_job_runs_the_bundled_study(head):
-    """On tiny models under the real ones' names. tests/study/test_bundled.py has real ones."""
+    """On tiny models under the real ones' names. test_bundled.py has a real one."""
     submit, folder, _ = head
     bytes_alone = {piece: i for i, piece in enumerate(sorted(ByteLevel.alphabet()))}
     sizes = {"vocab_size": 257, "n_embd": 8, "n_layer": 1, "n_head": 1, "eos_token_id": None}

@@ -3,8 +3,11 @@
 On a node that is told to, it also fills the disk as a model's folder is read.
 """
 
+import gc
 import os
 import sys
+
+gc.set_threshold(100_000)  # Collections would take a quarter of each process's imports.
 
 
 def _guard(event, arguments):
