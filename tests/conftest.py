@@ -1,5 +1,6 @@
 """Transformers is imported only by the fixtures, so that xdist starts its workers sooner."""
 
+import atexit
 import csv
 import gc
 import os
@@ -17,7 +18,8 @@ PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for t
 
 
 def pytest_configure(config):
-    gc.set_threshold(100_000)  # At the usual 700, collections take a quarter of the imports' time.
+    gc.set_threshold(5_000_000)  # At the usual 700, collections take a third of the imports' time.
+    atexit.register(gc.freeze)  # The last ones would take two seconds.
     # It cannot be undone, and would change what other tests see.
     if config.option.markexpr == "cuda" and not torch.cuda.is_available():
         simulated_gpu.install()
@@ -51,6 +53,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk all that torch and Transformers have imported
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

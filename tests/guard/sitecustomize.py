@@ -3,11 +3,13 @@
 On a node that is told to, it also fills the disk as a model's folder is read.
 """
 
+import atexit
 import gc
 import os
 import sys
 
-gc.set_threshold(100_000)  # Collections would take a quarter of each process's imports.
+gc.set_threshold(5_000_000)  # Collections would take a third of each process's imports.
+atexit.register(gc.freeze)  # The last ones would take two seconds.
 
 
 def _guard(event, arguments):
