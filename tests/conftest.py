@@ -20,7 +20,7 @@ PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for t
 def pytest_configure(config):
     gc.set_threshold(5_000_000)  # At the usual 700, collections take a third of the imports' time.
     atexit.register(gc.freeze)  # The last ones would take two seconds.
-    # It cannot be undone, and would change what other tests see.
+    # The simulation cannot be undone, and would change what other tests see.
     if config.option.markexpr == "cuda" and not torch.cuda.is_available():
         simulated_gpu.install()
     if config.pluginmanager.hasplugin("hypothesispytest"):  # A bare GPU host has none.
@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk all that torch and Transformers have imported
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000)  # The imports are done, and tests leave garbage.
 
 
 def pytest_runtest_setup(item):
