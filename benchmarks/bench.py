@@ -7,13 +7,14 @@ from typing import Any
 
 from benchmarks.hardware import hardware
 from pipeline.core.records import Outcome, Pair
+from pipeline.execution.worker import Worker
 from pipeline.methods.registry import searches_of
-from pipeline.models.loading import has_gpu, load_model
+from pipeline.models.loading import has_gpu
 from pipeline.models.source import describe
 from pipeline.pairs.read import read_pairs
-from pipeline.runtime.runtime import Runtime
 from pipeline.search.shard import search_shard
 from pipeline.settings.study import Study
+from pipeline.workflows.study.ranking import choose_ranking, mean_tokens
 
 GPT2 = "openai-community/gpt2"
 
@@ -39,13 +40,19 @@ class Trial:
 class Bench:
     def __init__(self, name: str = GPT2, precision: str = "fp32", **framing: Any) -> None:
         study = Study(pairs="-", models=name, **framing)
-        self.model = load_model(describe(study.models[0], study).source, precision, has_gpu())
-        self.runtime = Runtime(self.model)
+        self._described = describe(study.models[0], study)
+        self.runtime = Worker(has_gpu()).hold(self._described.source, precision)
+        self.model = self.runtime.model
         self.search([Pair("warm-up", "Salt and", " rain")], lengths=[1], budget=20, echo=False)
         print(f"{name} in {precision} on {hardware()}", flush=True)
 
     def search(self, pairs: Sequence[Pair], method: Any = "auto", **settings: Any) -> Trial:
+        """As a study of these pairs, in one shard. Its seconds include any table that it needs."""
         (search,) = searches_of(Study(pairs="-", models="-", methods=method, **settings))
+        tokens, depth = mean_tokens(pairs), search.depth
+        search = search.at(
+            depth, choose_ranking(search, tokens, self._described, depth, len(pairs))
+        )
         started = perf_counter()
         tables = self.runtime.run(search_shard(search, self.runtime, pairs))
         seconds = perf_counter() - started

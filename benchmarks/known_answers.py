@@ -43,9 +43,10 @@ def bench_for(model: str, k: int) -> Bench:
 def known_pairs(bench: Bench, state: str, k: int, most: int) -> list[dict[str, Any]]:
     """A seeded sample of the tokens that some prompt, and not the state alone, brings about."""
 
-    def scores(prompts: Tokens, target: int = 0) -> Scores:
+    def scores(prompts: Tokens, target: int = 0, *, screening: bool = False) -> Scores:
         def steps() -> Steps[Scores]:
-            answer: Scores = (yield Score(Problem((), ids, (target,)), prompts)).answer
+            request = Score(Problem((), ids, (target,)), prompts, screening=screening)
+            answer: Scores = (yield request).answer
             return answer
 
         found: Scores = bench.runtime.run(steps())
@@ -55,7 +56,7 @@ def known_pairs(bench: Bench, state: str, k: int, most: int) -> list[dict[str, A
     allowed, ids = vocabulary.allowed, tuple(vocabulary.encode(state))
     prompts = numbered_prompts(allowed, k, 0, len(allowed) ** k)
     chunks = np.split(prompts, range(SWEEP_CHUNK, len(prompts), SWEEP_CHUNK))
-    said = np.concatenate([scores(chunk).top_token for chunk in chunks])
+    said = np.concatenate([scores(chunk, screening=True).top_token for chunk in chunks])
     unwanted = [*scores(NO_PROMPT[None]).top_token, *vocabulary.tokenizer.all_special_ids]
     rows = []
     for target in np.random.default_rng(0).permutation(np.setdiff1d(said, unwanted)).tolist():

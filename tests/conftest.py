@@ -4,6 +4,7 @@ import atexit
 import csv
 import gc
 import os
+import tempfile
 from dataclasses import dataclass
 
 import pytest
@@ -12,6 +13,8 @@ import torch
 
 # No test may join a cluster that happens to be running, or look for cloud credentials.
 os.environ.update(RAY_ADDRESS="local", AWS_EC2_METADATA_DISABLED="true")
+_CACHE = tempfile.TemporaryDirectory(prefix="reach-cache-")  # in place of the user's own
+os.environ["REACH_CACHE"] = _CACHE.name
 torch.set_num_threads(1)  # Threads only slow a tiny model down.
 
 PAIRS = [(state, target) for state in ("the cat", "a dog", "we ran", "so") for target in "aeB"]

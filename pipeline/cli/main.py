@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from pipeline.cli.run import pairs, probe_command, run, universal
 from pipeline.cli.verify import verify
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.text import printable
+from pipeline.core.threads import thread_settings
 from pipeline.workflows.probes.registry import PROBES
 
 app = typer.Typer(
@@ -64,6 +66,7 @@ def _say(message: str) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack a character.
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.update(thread_settings())
     logger = logging.getLogger("pipeline")
     handler, logger.propagate = _Messages(), False
     logger.addHandler(handler)

@@ -95,7 +95,14 @@ def show_estimate(estimates: list["Estimate"]) -> None:
     ]
     print_rows(list(rows[0]), (list(row.values()) for row in rows))
     shards, passes = sum(e.shards_left for e in estimates), sum(e.most_passes for e in estimates)
-    print(f"\n{shards:,} shards to do, for at most {passes:,} passes. Nothing was run or written.")
+    print()
+    tables = {(e.arm.model, e.arm.precision): e.table_tokens for e in estimates if e.table_tokens}
+    for (model, precision), tokens in tables.items():
+        print(
+            f"The attention table of {printable(model)} in {precision} takes the forward of "
+            f"{tokens:,} tokens, on each machine that has none in its cache."
+        )
+    print(f"{shards:,} shards to do, for at most {passes:,} passes. Nothing was run or written.")
 
 
 @with_flags(Study, without=Study.FOR_SINGLE_PAIRS)

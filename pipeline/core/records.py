@@ -12,6 +12,8 @@ Floats: TypeAlias = NDArray[np.float32]
 Prompt: TypeAlias = Tokens | Floats  # [k] token ids, or [k, width] free vectors
 
 PromptKind: TypeAlias = Literal["tokens", "embeddings"]
+# Where a gradient is taken to rank tokens: at attention's values, or at the embeddings.
+Ranking: TypeAlias = Literal["attention", "embeddings"]
 Status: TypeAlias = Literal["reached", "not_found", "unreachable", "error"]
 
 NO_PROMPT: Tokens = np.zeros(0, np.int64)

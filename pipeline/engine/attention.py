@@ -1,5 +1,6 @@
 """Attention for the packed forward, whose tokens are the nodes of a prefix tree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +12,8 @@ PREFIX_TREE = "prefix_tree"
 
 # For each attention layer, an opening's keys and values: [key heads, tokens, width].
 KeysAndValues: TypeAlias = dict[torch.nn.Module, tuple[Tensor, Tensor]]
+# Is shown each layer's values [1, nodes, ...] in turn, and gives those that attention is to use.
+Tap: TypeAlias = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class TreeOnDevice:
     rows: int
     opening: KeysAndValues | None = None  # of the tokens that stand before every row
     record: KeysAndValues | None = None  # to be filled with those of these nodes
+    tap: Tap | None = None
 
 
 def _attend(
@@ -36,6 +40,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if tree.record is not None:
         tree.record[module] = key[0].contiguous(), value[0].contiguous()
+    if tree.tap is not None:
+        value = tree.tap(value.transpose(1, 2)).transpose(1, 2)
 
     def spread(packed: Tensor) -> Tensor:  # -> [rows, heads, length, width]
         by_place: Tensor = packed[0].transpose(0, 1).index_select(0, tree.nodes)

@@ -3,6 +3,7 @@
 The methods treat each row alone, so that a `Compute` request can merge many searches' rows.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.engine.kernels import product
+from pipeline.engine.kernels import gains_from_bf16, unit_product
 from pipeline.engine.requests import Metric
 from pipeline.models.device import upload
 from pipeline.models.model import Model
@@ -20,13 +21,34 @@ _NOISE_WINDOWS = 2**20
 _LEAST_VARIANCE = 0.1  # of the median. Whitening would magnify the noise in directions with less.
 
 
-class Embeddings:
+class Ranker(ABC):
+    """Says which tokens to try in a prompt, given a gradient in its own coordinates."""
+
     def __init__(self, model: Model) -> None:
+        self._allowed, every = model.vocabulary.allowed, np.arange(model.vocabulary.rows)
+        self._banned = upload(~np.isin(every, self._allowed), model.device)
+
+    @abstractmethod
+    def downhill(self, gradient: Tensor, top: int) -> Tensor:
+        """[rows, top]: the allowed tokens that a gradient says would lower the loss most."""
+
+    @abstractmethod
+    def far_and_near(self, prompt: Tensor, far: Tensor, near: Tensor, top: int) -> Tensor:
+        """[rows, 2, top]: two such lists, by two gradients. The second favours tokens like the
+        prompt's own, since a gradient holds only nearby.
+        """
+
+    def best(self, merits: Tensor, top: int) -> Tensor:
+        """[..., top]: the allowed tokens of the highest `merits` [..., vocabulary], best first."""
+        return merits.masked_fill_(self._banned, -torch.inf).topk(min(top, len(self._allowed)))[1]
+
+
+class Embeddings(Ranker):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
         self._module = model.network.get_input_embeddings()
         self._matrix: Tensor = self._module.weight.detach()  # [vocabulary, width]
         self.width: int = self._matrix.shape[1]
-        self._allowed = model.vocabulary.allowed
-        self._banned = upload(~np.isin(np.arange(len(self._matrix)), self._allowed), model.device)
 
     @torch.no_grad()
     def of(self, ids: Tensor) -> Tensor:
@@ -52,28 +74,20 @@ class Embeddings:
         """[vectors, top]: the allowed tokens most like each vector, best first."""
         return self.best(self.likeness(vectors, metric), top)
 
-    def best(self, merits: Tensor, top: int) -> Tensor:
-        """[..., top]: the allowed tokens of the highest `merits` [..., vocabulary], best first."""
-        return merits.masked_fill_(self._banned, -torch.inf).topk(min(top, len(self._allowed)))[1]
-
-    def steepness(self, gradient: Tensor) -> Tensor:
+    def _steepness(self, gradient: Tensor) -> Tensor:
         """[rows, vocabulary]: how fast the loss falls from the mean embedding towards each token.
 
         A norm layer discards most of an embedding's length, so this counts its direction alone.
         """
         return _standardised(self._centred_products(-gradient).div_(self._centred_lengths))
 
-    def closeness(self, ids: Tensor) -> Tensor:
-        """[ids, vocabulary]: how like each token is to these, on the scale of `steepness`."""
-        return _standardised(self.likeness(self.of(ids), "whitened"))
-
     def downhill(self, gradient: Tensor, top: int) -> Tensor:
-        """[rows, top]: the allowed tokens that a gradient says would lower the loss most."""
-        return self.nearest(-gradient, top, "dot")
+        return self.best(self._centred_products(-gradient), top)
 
-    def nearby_downhill(self, prompt: Tensor, gradient: Tensor, top: int) -> Tensor:
-        """Likewise, favouring tokens like the prompt's own, since a gradient holds only nearby."""
-        return self.best(self.steepness(gradient).add_(self.closeness(prompt)), top)
+    def far_and_near(self, prompt: Tensor, far: Tensor, near: Tensor, top: int) -> Tensor:
+        merits = self._steepness(torch.stack([far, near], 1).flatten(0, 1)).unflatten(0, (-1, 2))
+        merits[:, 1].add_(_standardised(self.likeness(self.of(prompt), "whitened")))
+        return self.best(merits, top)
 
     def blend(self, weights: Tensor) -> Tensor:
         """[rows, width]: mixtures of the embeddings, from weights of shape [rows, vocabulary]."""
@@ -104,12 +118,13 @@ class Embeddings:
         return self._products(vectors @ self._inverse_gram if metric == "pinv" else vectors)
 
     def _centred_products(self, vectors: Tensor) -> Tensor:
+        """These only guide, so they may be in bf16."""
+        if gains_from_bf16(self._matrix):
+            return unit_product(vectors, self._centred_in_bf16)
         return self._products(vectors).sub_(vectors @ self._mean[:, None])
 
     def _products(self, vectors: Tensor) -> Tensor:
-        # Unit vectors keep the products inside the range of fp16.
-        norms = vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
-        return product((vectors / norms).to(self._matrix.dtype), self._matrix).float().mul_(norms)
+        return unit_product(vectors, self._matrix)
 
     @cached_property
     def _noise(self) -> Tensor:
@@ -128,6 +143,10 @@ class Embeddings:
     def _mean(self) -> Tensor:
         sums = [part.float().sum(0) for part in self._matrix.split(_ROWS_AT_ONCE)]
         return torch.stack(sums).sum(0) / len(self._matrix)
+
+    @cached_property
+    def _centred_in_bf16(self) -> Tensor:
+        return torch.cat([part.bfloat16() for part in self._centred_parts()])
 
     @cached_property
     def _lengths(self) -> Tensor:
@@ -162,7 +181,8 @@ class Embeddings:
 
 def _standardised(merits: Tensor) -> Tensor:
     """Scales each row to a standard deviation of 1, in place, so that two merits can be added."""
-    return merits.div_(merits.std(1, keepdim=True).clamp(min=1e-30))
+    centred = merits.sub_(merits.mean(1, keepdim=True))  # `Tensor.std` takes many times as long.
+    return centred.div_(centred.norm(dim=1, keepdim=True).clamp(min=1e-30) / merits.shape[1] ** 0.5)
 
 
 def _lengths(parts: Iterator[Tensor]) -> Tensor:

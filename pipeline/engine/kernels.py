@@ -20,6 +20,7 @@ _USES_ONEDNN = (
 )
 # oneDNN compiles and keeps a kernel for each shape, which a narrower product does not repay.
 _LEAST_ONEDNN_WIDTH = 256
+_LEAST_BF16_WIDTH = 512  # In a narrower model, products are too little of the time.
 
 
 @cache
@@ -29,9 +30,15 @@ def multiplies_bf16() -> bool:
     return _USES_ONEDNN and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
+def gains_from_bf16(embeddings: Tensor) -> bool:
+    """Whether a model with this [vocabulary, width] matrix should be screened in bf16."""
+    in_fp32 = embeddings.is_cpu and embeddings.dtype == torch.float32
+    return in_fp32 and embeddings.shape[1] >= _LEAST_BF16_WIDTH and multiplies_bf16()
+
+
 def fast_copy(network: Any, *, bf16: bool = False) -> Any:
-    """A copy of the network that shares its weights. With `bf16`, its blocks' products on a CPU
-    use a rounded copy of them, while the residual stream and the head stay as they are.
+    """A copy of the network that shares its weights. With `bf16`, its products on a CPU use a
+    rounded copy of them, while the residual stream stays as it is.
     """
     shared = [*network.parameters(), *network.buffers(), *quantised_layers(network)]
     fast = copy.deepcopy(network, {id(part): part for part in shared})
@@ -45,7 +52,17 @@ def fast_copy(network: Any, *, bf16: bool = False) -> Any:
     for layer in fast.base_model.modules() if bf16 else ():
         if isinstance(layer, _CpuLinear):
             layer.round_to_bf16()
+    if bf16 and type(head := fast.get_output_embeddings()) is _CpuLinear:
+        fast.set_output_embeddings(_RoundedHead(head, _usual_input(network)))
     return fast
+
+
+@torch.no_grad()
+def _usual_input(network: Any) -> Tensor:
+    """[width]: the mean of what the head receives, over a few tokens."""
+    ids = torch.arange(8)[None]
+    hidden: Tensor = network.base_model(ids, use_cache=False).last_hidden_state
+    return hidden[0, 1:].mean(0)
 
 
 def quantised_layers(network: Any) -> list[nn.Module]:
@@ -61,6 +78,19 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return result
     return nn.functional.linear(rows, weight, bias)
+
+
+def unit_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """Likewise in fp32, for a weight of any type. Unit rows stay inside the range of fp16."""
+    norms = rows.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    return product((rows / norms).to(weight.dtype), weight).float().mul_(norms)
+
+
+def guiding_type(device: torch.device) -> torch.dtype:
+    """The quickest, for products that only guide a search."""
+    if device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if multiplies_bf16() else torch.float32
 
 
 def _suits_onednn(rows: Tensor) -> bool:
@@ -119,6 +149,22 @@ class _CpuLinearGelu(_CpuLinear):
             rows.contiguous(), self.weight, self.bias, "gelu", [], "tanh"
         )
         return result
+
+
+class _RoundedHead(_CpuLinear):
+    """Most of a logit is the same for every token, or for every input, and bf16 would spend its
+    few digits on that. So both parts are computed in fp32, and only the rest is rounded.
+    """
+
+    def __init__(self, head: _CpuLinear, usual_input: Tensor) -> None:
+        usual_row = head.weight.mean(0)
+        super().__init__((head.weight - usual_row).bfloat16(), None)
+        self._usual_row = usual_row
+        self._usual_input, self._usual_logits = usual_input, head(usual_input[None])[0]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rest = rows - self._usual_input
+        return (super().forward(rest) + self._usual_logits).add_(rest @ self._usual_row[:, None])
 
 
 class _FrozenProduct(torch.autograd.Function):

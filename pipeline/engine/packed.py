@@ -8,6 +8,7 @@ nodes back into their sequences and gathers the result.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,13 @@ import torch
 from torch import Tensor
 
 from pipeline.core.records import Ids, Tokens
-from pipeline.engine.attention import PREFIX_TREE, KeysAndValues, TreeOnDevice
+from pipeline.engine.attention import PREFIX_TREE, KeysAndValues, Tap, TreeOnDevice
 from pipeline.engine.kernels import fast_copy
 from pipeline.engine.padded import logits_at
 from pipeline.engine.sequences import Batch
 from pipeline.goals.problem import Problem
 from pipeline.models.architectures import architecture_of, blocks_of
-from pipeline.models.device import upload
+from pipeline.models.device import attention_for_any_shape, upload
 from pipeline.models.in_memory import is_hooked
 from pipeline.models.vocabulary import shared_prefix
 
@@ -59,13 +60,54 @@ class PackedForward:
         self._wanted = torch.empty(0)
         self._openings: dict[tuple[int, ...], KeysAndValues] = {}  # the last used comes last
         architecture = architecture_of(network)
+        self._final_norm = self.network.base_model.get_submodule(architecture.final_norm)
         last = blocks_of(self.network)[-1]
         for name in (architecture.attention_output, "mlp"):
             last.set_submodule(name, _OnlyAt(last.get_submodule(name), lambda: self._wanted))
 
     def __call__(self, batch: Batch, vectors: Tensor | None = None) -> Tensor:
         """[reads, vocabulary] logits, in the order of the batch's rows."""
-        return self._run(batch, vectors, self._kept(batch.opening) if batch.opening else None)
+        return self._run(batch, Tree.of(batch, soft=vectors is not None), vectors)
+
+    @torch.no_grad()
+    def features(self, context: Ids, tokens: Tokens) -> Tensor:
+        """[tokens, features]: all that each token hands on, where it follows the context. That is
+        its values in every layer, and then its input to the head.
+        """
+        return torch.cat(self._features(context, tokens), 1)
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of each part of the features."""
+        return [part.shape[1] for part in self._features((), np.zeros(1, np.int64))]
+
+    def nudged(self, batch: Batch, nudges: Tensor) -> Tensor:
+        """The logits, with `nudges` [slots, features] added to the features of the prompts."""
+        tree, parts = Tree.of(batch, soft=True), iter(nudges.split(self.widths, 1))
+        slots = upload(tree.nodes[batch.slots], nudges.device)
+
+        def tap(written: Tensor) -> Tensor:
+            nudge = next(parts).to(written.dtype).view(1, -1, *written.shape[2:])
+            return written.index_add(1, slots, nudge)
+
+        if batch.opening:  # It must be computed before the hook is there to see it.
+            self._kept(batch.opening)
+        with self._final_norm.register_forward_hook(lambda *call: tap(call[2])):
+            return self._run(batch, tree, tap=tap)
+
+    def _features(self, context: Ids, tokens: Tokens) -> list[Tensor]:
+        batch, seen = Batch.after(context, tokens), []
+
+        def tap(written: Tensor) -> Tensor:
+            seen.append(written[0, len(context) :].flatten(1))
+            return written
+
+        tree = Tree.of(batch)
+        ids = upload(batch.ids.ravel()[None, tree.places], self.network.device)
+        inputs = self._inputs(batch, tree, tap=tap)
+        with attention_for_any_shape():
+            tap(self.network.base_model(ids, **inputs, use_cache=False).last_hidden_state)
+        return seen
 
     @torch.no_grad()
     def _kept(self, opening: tuple[int, ...]) -> KeysAndValues:
@@ -74,35 +116,30 @@ class PackedForward:
             room = max(KEPT_OPENING_TOKENS - len(opening), 0)
             while sum(map(len, self._openings)) > room:
                 del self._openings[next(iter(self._openings))]
-            kept = {}
-            self._run(Batch.of_one(opening), record=kept)
+            kept, batch = {}, Batch.after(opening[:-1], np.array(opening[-1:]))
+            self._run(batch, Tree.of(batch), record=kept)
         self._openings[opening] = kept
         return kept
 
-    def _run(
-        self,
-        batch: Batch,
-        vectors: Tensor | None = None,
-        opening: KeysAndValues | None = None,
-        record: KeysAndValues | None = None,
-    ) -> Tensor:
-        tree, device = Tree.of(batch, soft=vectors is not None), self.network.device
-        reads = tree.nodes[batch.read]
-        self._wanted = upload(np.unique(reads), device)
+    def _run(self, batch: Batch, tree: Tree, vectors: Tensor | None = None, **watch: Any) -> Tensor:
+        ids, inputs = batch.ids.ravel()[None, tree.places], self._inputs(batch, tree, **watch)
+        slots, reads = tree.nodes[batch.slots], tree.nodes[batch.read]
+        return logits_at(self.network, ids, slots, vectors, reads, **inputs)
+
+    def _inputs(
+        self, batch: Batch, tree: Tree, record: KeysAndValues | None = None, tap: Tap | None = None
+    ) -> dict[str, Any]:
+        """What the network takes beside the nodes' tokens."""
+        opening, device = self._kept(batch.opening) if batch.opening else None, self.network.device
+        self._wanted = upload(np.unique(tree.nodes[batch.read]), device)
         nodes, places = upload(tree.nodes.ravel(), device), upload(tree.places, device)
-        return logits_at(
-            self.network,
-            batch.ids.ravel()[None, tree.places],
-            tree.nodes[batch.slots],
-            vectors,
-            reads,
-            position_ids=upload(
-                len(batch.opening) + tree.places[None] % batch.ids.shape[1], device
-            ),
+        positions = len(batch.opening) + tree.places[None] % batch.ids.shape[1]
+        return {
+            "position_ids": upload(positions, device),
             # With no mask, Transformers would wait for the device to look for padding.
-            attention_mask=upload(np.ones((1, len(tree.places)), np.int64), device),
-            tree=TreeOnDevice(nodes, places, len(batch.ids), opening, record),
-        )
+            "attention_mask": upload(np.ones_like(positions), device),
+            "tree": TreeOnDevice(nodes, places, len(batch.ids), opening, record, tap),
+        }
 
 
 class _OnlyAt(torch.nn.Module):

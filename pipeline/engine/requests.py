@@ -16,6 +16,8 @@ from pipeline.goals.problem import Problem
 if TYPE_CHECKING:  # Checking a study's settings must not wait for torch.
     from torch import Tensor
 
+    from pipeline.engine.attention_table import AttentionTable
+
 GRADIENT_PASSES = 3
 
 # `whitened` is the cosine once the embeddings have no mean and equal variance in each direction.
@@ -65,6 +67,8 @@ class Gradient:
     prompt: Prompt | Tensor
     objective: Objective = CROSS_ENTROPY
     spelling: Tokens | None = None  # the tokens that a soft prompt is taken for, for its fluency
+    screening: bool = False  # whether a cheaper precision will do
+    table: AttentionTable | None = None  # in whose coordinates it is wanted instead
 
 
 @dataclass(slots=True)

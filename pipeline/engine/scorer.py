@@ -55,22 +55,24 @@ class Scorer:
         self._differentiating = Batcher(model, batch_tokens // 4, backward=True)
 
     def score(self, requests: Sequence[Score]) -> Pending[list[Reply]]:
-        forwards = (self._screening() if each.screening else self._forward for each in requests)
         cuts = self._openings(requests, [len(each.prompts) for each in requests])
-        keys = zip(forwards, cuts, strict=True)
+        keys = zip(map(self._forward_for, requests), cuts, strict=True)
         return in_groups(requests, keys, lambda key, alike: self._score(*key, alike))
 
     def differentiate(self, requests: Sequence[Gradient]) -> Pending[list[Reply]]:
-        def serve(key: tuple[float, Ids], alike: list[Gradient]) -> Pending[list[Reply]]:
-            weights = [_weight(each, key[1]) for each in alike]
-            return in_batches(self._differentiating, alike, weights, partial(self._backward, *key))
+        def serve(key: tuple[Ids, object], alike: list[Gradient]) -> Pending[list[Reply]]:
+            weights, backward = [_weight(r, key[0]) for r in alike], partial(self._backward, key[0])
+            return in_batches(self._differentiating, alike, weights, backward)
 
-        scales = (each.objective.norm_scale for each in requests)
+        kinds = ((self._forward_for(r), r.objective.norm_scale, r.table) for r in requests)
         cuts = self._openings(requests, [GRADIENT_PASSES] * len(requests))
-        return in_groups(requests, zip(scales, cuts, strict=True), serve)
+        return in_groups(requests, zip(cuts, kinds, strict=True), serve)
 
     def predict(self, requests: Sequence[Predict]) -> Pending[list[Reply]]:
         return in_groups(requests, self._openings(requests, [1] * len(requests)), self._predict)
+
+    def _forward_for(self, request: Score | Gradient) -> Any:
+        return self._screening() if request.screening else self._forward
 
     def _openings(
         self, requests: Sequence[Score | Gradient | Predict], passes: list[int]
@@ -111,38 +113,45 @@ class Scorer:
         return measure(forward(batch, vectors), labels, sequences, self._opening_loss)
 
     @torch.enable_grad()
-    def _backward(
-        self, norm_scale: float, opening: Ids, requests: list[Gradient]
-    ) -> Pending[list[Reply]]:
+    def _backward(self, opening: Ids, requests: list[Gradient]) -> Pending[list[Reply]]:
         """All of a request's answers go through one backward, since its goal weighs them."""
         asked = Continuations([Score(r.problem, _spelling(r)[None], r.objective) for r in requests])
         sequences, device = Sequences(asked.requests, asked.owners, opening), self._device
-        vectors = stack([r.prompt for r in requests], device, self.embeddings.of).requires_grad_()
+        forward, table = self._forward_for(requests[0]), requests[0].table
+        network = getattr(forward, "network", self._model.network)  # It may run a copy.
         sizes = np.array([len(request.prompt) for request in requests])
+        if table:
+            vectors = torch.zeros(sizes.sum(), sum(forward.widths), device=device)
+            forward = forward.nudged
+        else:
+            vectors = stack([request.prompt for request in requests], device, self.embeddings.of)
+        vectors.requires_grad_()
         owners = asked.owners[sequences.order[np.unique(sequences.rows, return_index=True)[1]]]
         slots = np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1])
 
         def measured(rows: slice) -> Tensor:
             own = upload(np.concatenate([slots[owner] for owner in owners[rows]]), device)
-            return self._measure(self._forward, sequences, rows, vectors.index_select(0, own))
+            return self._measure(forward, sequences, rows, vectors.index_select(0, own))
 
         step = 1 if self._batch_tokens == 1 else len(owners)
-        network = getattr(self._forward, "network", self._model.network)  # It may run a copy.
-        with _scaled_norms(network, norm_scale):
+        with _scaled_norms(network, requests[0].objective.norm_scale):
             measures = [measured(slice(row, row + step)) for row in range(0, len(owners), step)]
         judged = asked.judge(torch.cat(measures), sequences.places)
         # The sum over a target's positions: the gradient of their mean would underflow in fp16.
         positions = np.array([len(request.problem.target) for request in requests], np.float32)
         (gradient,) = torch.autograd.grad(judged[:, 0], vectors, upload(positions, device))
         gradient = gradient / upload(positions.repeat(sizes)[:, None], device)
+        if table:
+            places = [len(each.problem.before) + np.arange(len(each.prompt)) for each in requests]
+            gradient = table.compress(gradient, np.concatenate(places))
         wait, wait_for_sums = download(judged.detach()), download(gradient.sum(1))
 
         def collect() -> list[Reply]:
-            table = wait()
-            scores = as_scores(table)
+            figures = wait()
+            scores = as_scores(figures)
             finite = np.isfinite(np.add.reduceat(wait_for_sums(), sizes.cumsum() - sizes))
             columns = scores.loss.tolist(), scores.margin.tolist(), gradient.split(sizes.tolist())
-            results = map(GradientResult, *columns, finite.tolist(), table[:, -1].tolist())
+            results = map(GradientResult, *columns, finite.tolist(), figures[:, -1].tolist())
             return [
                 Reply(result, GRADIENT_PASSES * each.problem.passes, _weight(each, opening))
                 for each, result in zip(requests, results, strict=True)

@@ -49,11 +49,11 @@ class Batch:
     opening: tuple[int, ...] = ()  # stands before every row; only the packed forward takes one
 
     @classmethod
-    def of_one(cls, tokens: tuple[int, ...]) -> "Batch":
-        """One row, with no prompt, that is read at its end."""
-        columns = np.arange(len(tokens))[None]
-        last = columns == len(tokens) - 1
-        return cls(np.array([tokens]), columns >= 0, columns < 0, last, np.zeros(1, np.int64))
+    def after(cls, context: Ids, tokens: Tokens) -> "Batch":
+        """A row for each token after the context, with no prompt, that is read at its end."""
+        ids = np.column_stack([np.tile(np.array(context, np.int64), (len(tokens), 1)), tokens])
+        columns = np.indices(ids.shape)[1]
+        return cls(ids, columns >= 0, columns < 0, columns == len(context), np.zeros_like(tokens))
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,8 @@ class Executor(ExitStack):
                     backlog.give_up(backlog.model_of(key), end)
                 else:
                     backlog.ended(key, end)
-            yield ProgressEvent(update.results, update.heartbeat.done, update.heartbeat.passes, 1)
+            beat = update.heartbeat
+            yield ProgressEvent(update.results, beat.done, beat.passes, 1, beat.preparing)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from ray import cloudpickle
 
 from pipeline.core.errors import RunError, gist
+from pipeline.core.threads import thread_settings
 from pipeline.execution.backlog import ModelKey
 from pipeline.execution.ray_cluster import WorkerResources
 from pipeline.execution.unit import UnitId, WorkUnit
@@ -75,7 +76,10 @@ class Actor:
 
     @classmethod
     def start(cls, resources: WorkerResources, batch_tokens: int | None) -> "Actor":
-        handle = _RemoteWorker.options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
+        asked = {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
+        handle = _RemoteWorker.options(
+            **asked, runtime_env={"env_vars": thread_settings()}
+        ).remote()
         return cls(handle, deque([(handle.start.remote(resources, batch_tokens), 0)]))
 
     def send(self, units: list[WorkUnit]) -> None:
@@ -100,7 +104,7 @@ class Actor:
     def hangs(self, waited: float, limit: float) -> bool:
         """Whether it has now had work, and done none of it, for too long."""
         self.stuck_for = self.stuck_for + waited if self.units else 0.0
-        return self.stuck_for > limit * (_LOADING_MAY_TAKE if self.heartbeat.loading else 1)
+        return self.stuck_for > limit * (_LOADING_MAY_TAKE if self.heartbeat.preparing else 1)
 
     def kill(self) -> None:
         ray.kill(self.handle)

@@ -60,8 +60,8 @@ class RayPool:
 
     @property
     def _preparing(self) -> str:
-        if loading := next(filter(None, (actor.heartbeat.loading for actor in self._actors)), None):
-            return f"loading {loading}"
+        if doing := next(filter(None, (actor.heartbeat.preparing for actor in self._actors)), None):
+            return doing
         return "" if self._busy or not self._backlog else "starting a worker"
 
     @property

@@ -36,7 +36,7 @@ class Heartbeat:
     done: int = 0  # inputs whose work has ended, and is not yet saved
     passes: float = 0.0  # since the worker started
     batches: int = 0  # It grows for as long as the worker is not stuck.
-    loading: str = ""  # the name of a model
+    preparing: str = ""  # such as "loading gpt2"
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Worker:
         self._queued: deque[WorkUnit] = deque()
         self._running: dict[UnitId, _Running] = {}
         self._unit_load = 1  # of the last one
-        self._passes, self._loading = 0.0, ""
+        self._passes, self._preparing = 0.0, ""
 
     @standard_modes()
     def work(self, units: Sequence[WorkUnit] = ()) -> Update:
@@ -95,7 +95,7 @@ class Worker:
     def heartbeat(self) -> Heartbeat:
         """Another thread may ask for it at any time."""
         done = sum(each.state.done - each.state.saved for each in list(self._running.values()))
-        return Heartbeat(done, self._passes, Batcher.batches_run, self._loading)
+        return Heartbeat(done, self._passes, Batcher.batches_run, self._preparing)
 
     @standard_modes()
     def hold(self, source: Source, precision: str) -> Runtime:
@@ -103,10 +103,13 @@ class Worker:
         if (source, precision) not in self._held:
             self.release()
             model = load_model(source, precision, self._use_gpu)
-            with shortage_if_out_of_memory():
-                runtime = Runtime(model, self._batch_tokens, overlap=self._overlap)
-            self._held[source, precision] = runtime
             self._provenance = describe_device(model.device) | library_versions(_LIBRARIES)
+            identity = source.identity and (source.identity, precision, *self._provenance.items())
+            with shortage_if_out_of_memory():
+                runtime = Runtime(
+                    model, self._batch_tokens, overlap=self._overlap, identity=identity
+                )
+            self._held[source, precision] = runtime
             if runtime.checked.spoils_choices:
                 self._provenance[TIES] = f"{runtime.checked.ties:.0%}"
             if model.quantised_share:
@@ -132,21 +135,32 @@ class Worker:
         """Gives the units whose model cannot be had."""
         while self._queued and self._can_start(unit := self._queued[0]):
             try:
-                self._loading = unit.source.name
-                runtime = self.hold(unit.source, unit.precision)
+                if not self._prepare(unit):
+                    break
             except (InputError, RunError) as error:
+                self._preparing = ""
                 model = unit.source, unit.precision
                 alike = [each for each in self._queued if (each.source, each.precision) == model]
                 self._queued = deque(each for each in self._queued if each not in alike)
                 return dict.fromkeys((each.id for each in alike), LoadError(str(error)))
-            finally:
-                self._loading = ""
+            self._preparing, runtime = "", self._runtime
             scheduler, before = runtime.scheduler, runtime.scheduler.load
             coroutine = scheduler.start(unit.work(runtime, unit.inputs, unit.state))
             self._running[unit.id] = _Running(coroutine, unit.state, monotonic())
             self._unit_load = max(scheduler.load - before, 1)
             self._queued.popleft()
         return {}
+
+    def _prepare(self, unit: WorkUnit) -> bool:
+        """Says whether all that the unit needs is there. A table takes many calls."""
+        if not self.holds(unit):
+            self._preparing = f"loading {unit.source.name}"
+        runtime, began = self.hold(unit.source, unit.precision), monotonic()
+        while unit.state.ranking == "attention" and (share := runtime.build_table()) is not None:
+            self._preparing = f"building the attention table of {unit.source.name} ({share:.0%})"
+            if not share or monotonic() - began > _TELL_EVERY:
+                return False
+        return True
 
     def _can_start(self, unit: WorkUnit) -> bool:
         return (self.holds(unit) and self._runtime.overlap) or not self._running
@@ -168,7 +182,11 @@ class Worker:
         return snapshots
 
     def _result(self, tables: dict[str, pa.Table], state: ShardState) -> UnitResult:
-        return UnitResult(tables, self._provenance, dict(state.bookmarks))
+        provenance = self._provenance
+        if state.ranking:
+            by_table = state.ranking == "attention" and self._runtime.table
+            provenance = provenance | {"ranking": "attention" if by_table else "embeddings"}
+        return UnitResult(tables, provenance, dict(state.bookmarks))
 
     def _wanted(self) -> int:
         if self._queued:

@@ -9,7 +9,7 @@ from typing import ClassVar
 from pydantic import PositiveInt
 
 from pipeline.engine.requests import GRADIENT_PASSES, Steps
-from pipeline.methods.guided import Momentum, ScalesNorms, running_mean
+from pipeline.methods.guided import Momentum, Ranks, running_mean
 from pipeline.methods.starts import FromTokens
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import random_swaps
@@ -18,7 +18,7 @@ _PUBLISHED_CANDIDATES, _FEWEST_CANDIDATES = 512, 8
 _FEWEST_STEPS = 16
 
 
-class Gcg(ScalesNorms, FromTokens):
+class Gcg(Ranks, FromTokens):
     screens: ClassVar[bool] = True
 
     top: PositiveInt = 256
@@ -40,7 +40,7 @@ class Gcg(ScalesNorms, FromTokens):
                     running_mean, gradient, mean, momentum=self.momentum
                 )
             mean = gradient
-            options = yield from task.rank(task.embeddings.downhill, gradient, top=self.top)
+            options = yield from task.rank(task.ranker.downhill, gradient, top=self.top)
             count = max(min(width, int(stop - task.spent)), 1)
             candidates = random_swaps(task.rng, prompt, options, count)
             scores = yield from task.score(candidates)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeFloat
 
+from pipeline.core.records import Ranking
 from pipeline.engine.requests import Loss, Objective
 from pipeline.search.method import BuiltIn
 
@@ -41,6 +42,12 @@ class ScalesNorms(Guided):
 
     def objective(self) -> Objective:
         return replace(super().objective(), norm_scale=self.norm_scale)
+
+
+class Ranks(ScalesNorms):
+    """A method that chooses its swaps by `task.ranker`."""
+
+    ranking: Ranking | Literal["auto"] = "embeddings"
 
 
 def running_mean(gradient: Tensor, mean: Tensor, momentum: float) -> Tensor:

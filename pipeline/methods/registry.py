@@ -16,6 +16,7 @@ from pipeline.methods.cold import Cold
 from pipeline.methods.exhaustive import Exhaustive
 from pipeline.methods.gcg import Gcg
 from pipeline.methods.greedy import Greedy
+from pipeline.methods.guided import Ranks
 from pipeline.methods.hotflip import Hotflip
 from pipeline.methods.paper import Paper
 from pipeline.methods.pez import Pez
@@ -133,4 +134,5 @@ def _search(
         typed_only=study.typed_only,
         trace=study.trace,
         has_own_budget=bool(own.budget or study.budget),
+        ranking=method.ranking if isinstance(method, Ranks) else None,
     )

@@ -36,6 +36,10 @@ class Layout:
             self.opening = self.started(vocabulary.encode(opening))
             self.closing = vocabulary.encode_continuation(closing)
 
+    @property
+    def opens_with_prompt(self) -> bool:
+        return not self.opening and self._slots[0] == ("", PROMPT)
+
     def pose(self, pair: Pair, goal: Goal = SAY) -> Problem:
         problem, goal = self._with_target(pair), goal.loaded()
         listed = (replace(pair, target=answer, target_ids=None) for answer in pair.answers)

@@ -61,6 +61,12 @@ class Source:
     def commit(self) -> str | None:
         return getattr(self.adapter or self.weights, "commit", None)
 
+    @property
+    def identity(self) -> object:
+        """Equal for the same stored weights. None in memory, where they may change at any time."""
+        stored = isinstance(self.weights, Checkpoint)
+        return (self.weights, self.adapter, self.untrained, self.rows) if stored else None
+
     def skeleton(self, config: Any) -> Any:
         return skeleton(config, self.name, self.trust_remote_code)
 

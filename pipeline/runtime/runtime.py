@@ -1,24 +1,28 @@
 """A loaded model with all that answers requests about it: the engine, the verifier, a scheduler."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pipeline.core.errors import InputError
+from pipeline.engine.attention_table import AttentionTable, TableBuilder, contexts_of
 from pipeline.engine.batcher import TOKENS_PER_READ, USUAL_BATCH_TOKENS, Batcher
+from pipeline.engine.kernels import guiding_type
 from pipeline.engine.merging import compute, in_batches, in_groups
+from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import Forward
 from pipeline.engine.requests import Compute, Gradient, Predict, Reply, Score, Steps, is_tokens
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.scorer import Scorer
 from pipeline.goals.problem import Problem
-from pipeline.models.device import Pending, download
+from pipeline.models.device import Pending, download, shortage_if_out_of_memory
 from pipeline.models.in_memory import is_hooked
 from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
 from pipeline.runtime.self_check import SelfCheck
+from pipeline.runtime.table_cache import CachedTable
 from pipeline.verifier.replay import replay_alone, replay_batch, write_batch
 from pipeline.verifier.verdict import Replay, Verdict, Write
 
@@ -41,9 +45,12 @@ class Runtime:
         *,
         overlap: bool | None = None,
         forward: Forward | None = None,
+        identity: object = None,
     ) -> None:
         """With `overlap`, the default on a GPU, the host prepares one batch while the device runs
         another, and shards share batches. Without it a shard's arithmetic depends on it alone.
+
+        The attention table is cached under the `identity` of a stored model on its device.
         """
         self.model = model
         self.overlap = model.device.type == "cuda" if overlap is None else overlap
@@ -55,6 +62,9 @@ class Runtime:
         in_a_batch = tokens if checked.batches else 1
         self.scorer = Scorer(model, checked.forward, in_a_batch, lambda: checked.screening)
         self.embeddings = self.scorer.embeddings
+        self._identity, self._batch_tokens = identity, tokens
+        self._table: AttentionTable | None = None
+        self._building: Generator[float, None, None] | None = None
         self._replaying, self._replaying_alone = Batcher(model, in_a_batch), Batcher(model, 1)
         computing = partial(compute, device=model.device, batcher=Batcher(model, tokens))
         self.scheduler = Scheduler(
@@ -64,6 +74,34 @@ class Runtime:
             capacity=_BATCHES_A_ROUND * tokens,
             lanes=2 if self.overlap else 1,
         )
+
+    @property
+    def table(self) -> AttentionTable | None:
+        """Built on first use. None if the model cannot give one."""
+        while self.build_table() is not None:
+            pass
+        return self._table
+
+    def build_table(self) -> float | None:
+        """Builds some more of it, and gives the share that is done, or None once all is."""
+        if self._table or not isinstance(self.checked.forward, PackedForward):
+            return None
+        building, self._building = self._building or self._build_table(), None
+        with shortage_if_out_of_memory():
+            share = next(building, None)
+        self._building = building  # After an error, the next call begins again.
+        return share
+
+    def _build_table(self) -> Generator[float, None, None]:
+        model, forward = self.model, self.checked.screening
+        assert isinstance(forward, PackedForward)
+        shape = contexts_of(model.layout), guiding_type(model.device), self._batch_tokens
+        cached = CachedTable(self._identity, *shape) if self._identity else None
+        if not (tensors := cached.load() if cached else None):
+            tensors = yield from TableBuilder(model, forward, self._batch_tokens).build()
+            if cached:
+                cached.save(tensors)
+        self._table = AttentionTable(model, **tensors)
 
     def rounding(self, problem: Problem) -> float:
         """How far a batch's margin for this problem may be from that of `generate`."""

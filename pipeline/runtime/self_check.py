@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError, gist
-from pipeline.engine.kernels import multiplies_bf16
+from pipeline.engine.kernels import gains_from_bf16
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import EncoderDecoderForward, Forward, PaddedForward
 from pipeline.engine.sequences import Sequences
@@ -28,7 +28,6 @@ _FAULT = 4  # A difference of more than so many times the jitter's is a fault, a
 _UNSEEN = 2  # A search's sequences may move so many times as far as the few that are compared here.
 # Of the sample's positions. It parts gpt2 in fp16 from gpt2 in bf16: see benchmarks/rounding.py.
 _MANY_TIES = 0.15
-_LEAST_WIDTH_TO_SCREEN = 512  # In a narrower model, products are too little of the time.
 _MOST_SCREENING_BLUR = 0.1  # of the spread of the likeliest tokens' logits
 
 
@@ -65,9 +64,8 @@ class SelfCheck:
     def screening(self) -> Forward:
         """A quicker forward for choosing among candidates, if there is one."""
         model = self._model
-        width = model.network.get_input_embeddings().weight.shape[1]
-        on_cpu_in_fp32 = model.device.type == "cpu" and model.precision == "fp32"
-        gains = on_cpu_in_fp32 and width >= _LEAST_WIDTH_TO_SCREEN and multiplies_bf16()
+        embeddings = model.network.get_input_embeddings().weight
+        gains = model.precision == "fp32" and gains_from_bf16(embeddings)
         if not gains or not isinstance(self.forward, PackedForward):
             return self.forward
         rough = PackedForward(model.network, bf16=True)

@@ -43,6 +43,7 @@ class BuiltInTask(Task):
         state, runtime = self._state, self._runtime
         self.problem, self.tokens = state.evaluator.problem, state.tokens
         self.vocabulary, self.embeddings = runtime.model.vocabulary, runtime.embeddings
+        self.ranker = self._table or runtime.embeddings  # that `gradient` suits
         self.rounding = state.evaluator.rounding  # A success by less must be checked alone.
         self.notes = state.notes  # plain values, stored with the pair for a later run to go on from
         self.every_prompt, self.siblings_successes = state.every_prompt, self._siblings.successes

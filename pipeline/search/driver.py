@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from pipeline.core.errors import InputError, PairError, RunError, gist
+from pipeline.engine.attention_table import AttentionTable
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.models.device import is_device_fault, shortage_if_out_of_memory
 from pipeline.runtime.runtime import Runtime
@@ -43,12 +44,13 @@ class Driver:
         *,
         pruned: bool = False,
         polishes: bool = True,
+        table: AttentionTable | None = None,
     ) -> None:
         """With `pruned`, the state's present success is known to need all of its tokens."""
         self.error: str | None = None
         self.exhausted = False  # whether the method has tried all that it ever would
         self._runtime, self._method, self._state = runtime, method, state
-        self._lengths, self._rng = lengths, rng
+        self._lengths, self._rng, self._table = lengths, rng, table
         self._polishes = polishes and method.prunes and method.prompt_kind == "tokens"
         self._pruned = state.findings.best() if pruned else None
         self._siblings = Siblings()
@@ -116,6 +118,7 @@ class Driver:
             _takes_tokens=method.prompt_kind == "tokens",
             _screens=method.screens,
             _siblings=self._siblings,
+            _table=self._table,
         )
 
     def _search(self) -> Steps[None]:
@@ -176,8 +179,9 @@ class Driver:
         options, top = None, WIDENING_STEPS * WIDENING_CANDIDATES
         for _ in range(WIDENING_STEPS):
             if options is None:
-                rows = prompt, (yield from task.gradient(prompt)).gradient
-                options = yield from task.rank(task.embeddings.nearby_downhill, *rows, top=top)
+                gradient = (yield from task.gradient(prompt)).gradient
+                rows = prompt, gradient, gradient
+                options = (yield from task.rank(task.ranker.far_and_near, *rows, top=top))[:, 1]
             swaps = swapped(prompt, np.tile(np.arange(k), options.shape[1]), options.T.ravel())
             if not (new := tried.new_rows(swaps, WIDENING_CANDIDATES)):
                 break

@@ -7,11 +7,11 @@ import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from pipeline.core.records import Ids, PromptKind
+from pipeline.core.records import Ids, PromptKind, Ranking
 from pipeline.core.settings import Settings
 from pipeline.engine.requests import CROSS_ENTROPY, GRADIENT_PASSES, Objective, Steps
 from pipeline.goals.goal import Goal
@@ -22,8 +22,10 @@ from pipeline.search.task import Task
 from pipeline.store.due import Depth
 
 if TYPE_CHECKING:
+    from pipeline.engine.attention_table import AttentionTable
     from pipeline.models.source import ModelInfo
     from pipeline.models.vocabulary import Vocabulary
+    from pipeline.runtime.runtime import Runtime
 
 # A lone check costs a GPU about 130 passes, so about 100 may go into widening a narrow success,
 # which makes it needless. `python -m benchmarks.lone_checks` counts what that saves.
@@ -39,7 +41,7 @@ class Method(Settings):
     default_budget: ClassVar[int | None] = 2000  # None for a method that ends by itself
     # Whether its tokens stand for a soft prompt. Another pair's lucky candidate then cannot count.
     projects: ClassVar[bool] = False
-    # Whether its candidates may be scored in a cheaper precision than the one that is verified.
+    # Whether its scores and gradients may be in a cheaper precision than the one that is verified.
     screens: ClassVar[bool] = False
     # Whether tokens that a success does not need are then deleted, and a narrow one is widened.
     prunes: ClassVar[bool] = True
@@ -93,6 +95,7 @@ class Search:
     typed_only: bool = False
     trace: bool = False
     has_own_budget: bool = False  # rather than its method's default
+    ranking: Ranking | Literal["auto"] | None = None  # of a method that has the choice
 
     @property
     def closing_replays(self) -> int:
@@ -114,9 +117,13 @@ class Search:
         ending = math.inf if own is None else price * (own + replays + polishing)
         return int(min(self.depth.most_passes, ending, sys.maxsize))
 
-    def at(self, depth: Depth | None) -> Search:
-        """With a stored arm's budget and lengths, which may be more than the study's."""
-        return replace(self, depth=depth) if depth else self
+    def at(self, depth: Depth | None, ranking: Ranking | None = None) -> Search:
+        """With a stored arm's ranking, and its budget and lengths, which may exceed the study's."""
+        return replace(self, depth=depth or self.depth, ranking=ranking or self.ranking)
+
+    def table(self, runtime: Runtime) -> AttentionTable | None:
+        """The one that it ranks by, if any."""
+        return runtime.table if self.ranking == "attention" else None
 
     def allowed_tokens(self, vocabulary: Vocabulary, answers: Sequence[Ids]) -> AllowedTokens:
         """For a prompt that must bring about these answers."""

@@ -98,7 +98,10 @@ class PairSearch:
             search.seed, f"{name}, after {account.spent:.0f}" if account.spent else name
         )
         pruned = bool(self._earlier and (self._earlier.final or "pruned" in notes))
-        self.driver = Driver(runtime, search.method, state, lengths, rng, pruned=pruned)
+        table = search.table(runtime)
+        self.driver = Driver(
+            runtime, search.method, state, lengths, rng, pruned=pruned, table=table
+        )
         self.driver.error = shard.failure
         self.load = search.method.step_width() * account.price * problem.length(account.ks[-1])
 

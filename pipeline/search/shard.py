@@ -23,7 +23,7 @@ def search_shard(
     search: Search, runtime: Runtime, pairs: Sequence[Pair], shard: ShardState | None = None
 ) -> Steps[dict[str, pa.Table]]:
     shard = shard or ShardState()
-    search, searches, unposed = search.at(shard.depth), dict[str, PairSearch](), {}
+    search, searches, unposed = search.at(shard.depth, shard.ranking), dict[str, PairSearch](), {}
     by_state: dict[object, list[PairSearch]] = defaultdict(list)
     for pair in pairs:
         try:

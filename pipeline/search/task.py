@@ -30,6 +30,7 @@ from pipeline.search.state import SearchState
 if TYPE_CHECKING:  # These import torch, which checking a study's settings must not wait for.
     from torch import Tensor
 
+    from pipeline.engine.attention_table import AttentionTable
     from pipeline.runtime.runtime import Runtime
 
 
@@ -45,8 +46,9 @@ class Task:
     _runtime: Runtime
     _objective: Objective
     _takes_tokens: bool  # whether its prompts are tokens, and not vectors
-    _screens: bool  # whether `score` may use a cheaper precision
+    _screens: bool  # whether `score` and `gradient` may use a cheaper precision
     _siblings: Siblings
+    _table: AttentionTable | None  # in whose coordinates gradients are given, if any
 
     @property
     def state_ids(self) -> Tokens:
@@ -105,7 +107,8 @@ class Task:
             (prompt,) = self._checked([prompt])
         if state.account.affordable < GRADIENT_PASSES:
             raise BudgetSpent
-        request = Gradient(state.evaluator.problem, prompt, self._objective, spelling)
+        problem, objective = state.evaluator.problem, self._objective
+        request = Gradient(problem, prompt, objective, spelling, self._screens, self._table)
         result: GradientResult = yield from state.ask(request, len(prompt))
         if is_tokens(prompt) == self._takes_tokens:
             state.note_progress(len(prompt), result.loss, result.margin)

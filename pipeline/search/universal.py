@@ -42,7 +42,7 @@ def universal_shard(
     shard: ShardState,
 ) -> Steps[dict[str, pa.Table]]:
     (k,) = lengths
-    length = _Length(search.at(shard.depth), splits, runtime, k, shard)
+    length = _Length(search.at(shard.depth, shard.ranking), splits, runtime, k, shard)
     load = search.method.step_width() * sum(p.length(k) for p in length.train[:32])
     yield Parallel([length.run()], [load])
     shard.done = 1
@@ -162,8 +162,9 @@ class _Length:
         state.restore(self._saved)
         # Until the last stage, a token that is spare now may be needed by the next.
         is_last = self._extra_margin == _MOST_EXTRA_MARGIN
-        rng = own_generator(search.seed, name)
-        driver = Driver(self._runtime, search.method, state, (k,), rng, polishes=is_last)
+        rng, runtime = own_generator(search.seed, name), self._runtime
+        table = search.table(runtime)
+        driver = Driver(runtime, search.method, state, (k,), rng, polishes=is_last, table=table)
         if account.affordable >= 2:
             if self._best is not None and not self._saved:
                 yield from state.consider(self._best, math.inf)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from pipeline.core.errors import InputError, gist
+from pipeline.core.records import Ranking
 from pipeline.settings.framing import Framing
 from pipeline.store.due import Depth
 from pipeline.store.schema import FOLLOW_UPS
@@ -30,6 +31,7 @@ class Step(_Record):
     inputs: int
     shards: int
     began: str | None = None
+    ranking: Ranking | None = None  # of a method that has the choice
 
 
 class Addition(_Record):
@@ -111,6 +113,11 @@ class Arm(_Record):
     def lengths(self) -> tuple[int, ...]:
         """After the last step, without 0."""
         return self.depth.lengths
+
+    @property
+    def ranking(self) -> Ranking | None:
+        """That of the last step."""
+        return self.steps[-1].ranking if self.steps else None
 
     @property
     def limits(self) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.core.records import Ranking
 from pipeline.store.due import Bookmark, Depth
 from pipeline.store.schema import COMPANIONS, input_column
 
@@ -15,6 +16,7 @@ from pipeline.store.schema import COMPANIONS, input_column
 @dataclass
 class ShardState:
     depth: Depth | None = None
+    ranking: Ranking | None = None
     stored: dict[str, pa.Table] = field(default_factory=dict)  # their rows, by the table's name
     bookmarks: dict[str, Bookmark] = field(default_factory=dict)  # by id. The work updates them.
     columns: list[str] | None = None  # that can be stored, since a table keeps its first ones

@@ -114,6 +114,7 @@ class StoredUnits:
         names, (files, footer) = list(map(plan.name_of, inputs)), self._stored(key)
         state = ShardState(
             depth=arm.depth,
+            ranking=arm.ranking,
             stored={table: rows_of(file.read(), names) for table, file in files.items()},
             bookmarks={name: footer.bookmarks[name] for name in names if name in footer.bookmarks},
             retry_errors=plan.job.retry_errors,

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from pipeline.analysis.rows import ArmKey
+from pipeline.core.records import Ranking
 from pipeline.core.settings import Settings
 from pipeline.execution.unit import Work
 from pipeline.execution.worker import library_versions
@@ -43,6 +44,8 @@ class Experiment:
     precision: str | None = None  # in place of the job's
     depth: Depth | None = None  # of one that can be deepened
     cut: Cut = lambda inputs, *_: [list(range(len(inputs)))]
+    # For a model, at a depth, with so many inputs.
+    ranking: Callable[[ModelInfo, Depth, int], Ranking | None] = lambda *_: None
     provenance: dict[str, str] = field(default_factory=dict)
     shards: Sequence[Sequence[int]] | None = None  # in place of the plan's
 
@@ -109,9 +112,9 @@ class Plan:
             additions=self.additions,
             samples=self.samples,
         )
-        return arm.model_copy(update=self._extent(arm.stem, label))
+        return arm.model_copy(update=self._extent(arm.stem, model, label))
 
-    def _extent(self, stem: str, label: str) -> dict[str, Any]:
+    def _extent(self, stem: str, model: ModelInfo, label: str) -> dict[str, Any]:
         """An arm's shards, inputs and steps, given what it has stored."""
         asked = self.experiments[label].depth
         depth, steps = asked or Depth(), tuple[Step, ...]()
@@ -121,8 +124,12 @@ class Plan:
         shards = self.shards_of(label, depth)
         sizes = [len(rows) - len(self.withdrawn.intersection(rows)) for rows in shards]
         step = Step(**vars(depth), inputs=sum(sizes), shards=len(sizes))
-        if asked and (not steps or steps[-1].model_copy(update={"began": None}) != step):
+        work = {"budget", "lengths", "inputs", "shards"}
+        if asked and not (
+            steps and steps[-1].model_dump(include=work) == step.model_dump(include=work)
+        ):
             began = datetime.now(UTC).isoformat(timespec="seconds")
-            steps = (*steps, step.model_copy(update={"began": began}))
+            ranking = self.experiments[label].ranking(model, depth, step.inputs)
+            steps = (*steps, step.model_copy(update={"began": began, "ranking": ranking}))
         reduced = {n: size for n, size in enumerate(sizes) if size < max(len(shards[n]), 1)}
         return {"shards": step.shards, "inputs": step.inputs, "steps": steps, "reduced": reduced}

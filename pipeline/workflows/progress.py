@@ -32,7 +32,7 @@ class Progress:
         self._resumed_at = self._saved_in_all = sum(self._saved.values())
         self._started, self._printed = monotonic(), -float("inf")
         self._passes: deque[tuple[float, float]] = deque([(self._started, 0.0)])
-        self.line = self._last_printed = ""
+        self.line = self._last_printed = self._task_before = ""
         if bar:
             self._task = bar.add_task("", total=self._total)
         self.show(ProgressEvent(), quietly=True)
@@ -48,7 +48,9 @@ class Progress:
         done = min(self._saved_in_all + event.done, self._total)
         self.line = ", ".join(self._figures(done, event))
         ended = bool(event.results) and self._saved_in_all == self._total
-        is_time = ended or event.preparing or monotonic() - self._printed >= _SECONDS_BETWEEN_LINES
+        task = event.preparing.partition(" (")[0]  # without how far it has come
+        begun, self._task_before = task not in ("", self._task_before), task
+        is_time = ended or begun or monotonic() - self._printed >= _SECONDS_BETWEEN_LINES
         if self._bar:
             self._bar.update(self._task, completed=done, description=self.line)
         elif not quietly and is_time and self.line != self._last_printed:

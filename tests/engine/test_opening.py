@@ -100,9 +100,8 @@ def test_results_do_not_depend_on_what_was_kept_and_little_is_kept(monkeypatch):
 
 
 def test_the_screening_copy_keeps_an_opening_of_its_own(monkeypatch):
-    monkeypatch.setattr(self_check, "_LEAST_WIDTH_TO_SCREEN", 0)
     monkeypatch.setattr(self_check, "_MOST_SCREENING_BLUR", 1.0)
-    monkeypatch.setattr(self_check, "multiplies_bf16", lambda: True)
+    monkeypatch.setattr(self_check, "gains_from_bf16", lambda _: True)
     scorer = Runtime(tiny.model("llama"), 256).scorer
 
     def losses(screening):

@@ -189,8 +189,7 @@ def test_what_leaves_the_device_is_linear_in_the_targets_of_a_state(model, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["gpt2", "llama"])
 def test_screening_rounds_only_the_scores_that_allow_it_and_no_stored_number(monkeypatch, shape):
-    monkeypatch.setattr(self_check, "multiplies_bf16", lambda: True)
-    monkeypatch.setattr(self_check, "_LEAST_WIDTH_TO_SCREEN", 0)
+    monkeypatch.setattr(self_check, "gains_from_bf16", lambda _: True)
     monkeypatch.setattr(self_check, "_MOST_SCREENING_BLUR", 0.2)
     model, prompts = tiny.model(shape), np.arange(24).reshape(8, 3)
     runtime = Runtime(model)

@@ -81,8 +81,7 @@ def test_a_fast_forward_with_another_gradient_is_not_used(monkeypatch, caplog):
 
 
 def test_in_one_round_each_candidate_gets_the_forward_that_it_asked_for(monkeypatch):
-    monkeypatch.setattr(self_check, "multiplies_bf16", lambda: True)
-    monkeypatch.setattr(self_check, "_LEAST_WIDTH_TO_SCREEN", 0)
+    monkeypatch.setattr(self_check, "gains_from_bf16", lambda _: True)
     runtime, problem = Runtime(tiny.model("llama")), Problem((), (3, 4), (5,))
     asked = [Score(problem, np.arange(24).reshape(8, 3), screening=each) for each in (True, False)]
     rough, exact = (reply.answer.margin for reply in tiny.answers(runtime, asked))

@@ -2,21 +2,21 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from pipeline.core.records import Floats, Tokens
-from pipeline.engine.requests import Objective, Steps
+from pipeline.core.records import Floats, Ranking, Tokens
+from pipeline.engine.requests import GRADIENT_PASSES, Objective, Steps
 from pipeline.methods.auto.proposals import Options, Proposer
 from pipeline.methods.auto.seeds import MOST_SEEDS, SeedPrompts, seed_prompts
-from pipeline.methods.guided import NormScale, ScalesNorms
+from pipeline.methods.guided import NormScale, Ranks
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import TriedPrompts
 
 # `python -m benchmarks.ablation` measures what each of these is worth.
-_WIDTH = 4  # candidates in a step, until the square root of those that were tried is more
+_WIDTH = 8  # candidates in a step, until the square root of those that were tried is more
 _VISIT_COST = 0.6  # in nats, shared among the tokens of the node that a step varies
 # How many spreads wide a gap may be, and yet leave some hope. One token has no small steps,
 # so its successes come from further away. Wider values miss less and cost more.
@@ -39,7 +39,7 @@ class BestFirstSearch:
         self.spread = 1.0  # the standard deviation of the margins so far
         self._margins: Floats = np.zeros(0, np.float32)
         self._task, self._seeds, self._tried = task, seeds, TriedPrompts()
-        self._proposer = Proposer(task, seeds, k)
+        self._proposer = Proposer(task, k)
         self._prompts = np.zeros((0, k), np.int64)
         self._losses: Floats = np.zeros(0, np.float32)
         self._costs: Floats = np.zeros(0, np.float32)  # infinite once a node gives nothing new
@@ -67,7 +67,7 @@ class BestFirstSearch:
         return len(new)
 
     def step(self) -> Steps[None]:
-        if self._seeded < MOST_SEEDS and (yield from self.try_seeds(_WIDTH)):
+        if self._seeded < MOST_SEEDS and (yield from self.try_seeds(MOST_SEEDS)):
             return
         if (yield from self._try_siblings()):
             return
@@ -130,14 +130,18 @@ def _charges(prompts: Tokens, visited: Tokens) -> Floats:
     return charges
 
 
-class Auto(ScalesNorms):
+class Auto(Ranks):
     screens: ClassVar[bool] = True
-    version: ClassVar[int] = 4
+    version: ClassVar[int] = 5
     usual_share: ClassVar[float] = 0.15
 
     # The share of the budget for the longest length that is missed, if it has no hope.
     patience: NonNegativeFloat = 0.04
     norm_scale: NormScale = 0.7
+    ranking: Ranking | Literal["auto"] = "auto"
+
+    def step_width(self) -> int:
+        return _WIDTH + GRADIENT_PASSES
 
     def objective(self) -> Objective:
         # The margin sees only a target's worst token, and the loss all of them.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pipeline.core.errors import PairError
 from pipeline.core.records import Pair
+from pipeline.engine.attention_table import table_tokens
 from pipeline.execution.unit import WorkUnit
 from pipeline.models.loading import has_gpu
 from pipeline.models.precision import weight_bytes
@@ -30,6 +31,7 @@ class Estimate:
     most_passes: int  # for those
     parameters: int
     weight_bytes: int
+    table_tokens: int  # that building the attention table takes, if it is needed
 
 
 def estimate(study: Study) -> list[Estimate]:
@@ -51,7 +53,8 @@ def estimate_plan(plan: Plan, searches: Mapping[str, Search], results: Results) 
         shards = [key for key in due if key.arm == index]
         built = (units.build(key) for shard in shards for key in units.units_of(shard))
         costs = [cost for unit in built for cost in _costs(unit, arm, search, model)]
-        estimates.append(Estimate(arm, len(shards), len(costs), round(sum(costs)), *size))
+        table = table_tokens(model.layout) if shards and arm.ranking == "attention" else 0
+        estimates.append(Estimate(arm, len(shards), len(costs), round(sum(costs)), *size, table))
     return estimates
 
 

@@ -26,17 +26,21 @@ from pipeline.workflows.plan import Experiment, Plan
 from pipeline.workflows.precision import usual_precision
 from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
 from pipeline.workflows.study.questions import warn_of_questions
+from pipeline.workflows.study.ranking import check_ranking, choose_ranking, mean_tokens
 from pipeline.workflows.study.sharding import cut_into_shards, cut_into_units
 
 log = logging.getLogger(__name__)
 
 _FIRST_VALUES = ("pairs", "lengths", "shard_size")  # which a study's later steps leave as they are
 _UNIVERSAL_BUDGET, _LEAST_UNIVERSAL_BUDGET = 6000, 20  # beside the replays
+_SAMPLE = 1000  # pairs, whose length stands for all
 
 
 class Planner:
     def __init__(self, study: Study, searches: list[Search], pairs: Pairs) -> None:
         self._study, self._pairs = study, pairs
+        sample = range(0, len(pairs), len(pairs) // _SAMPLE + 1)
+        self._tokens = mean_tokens(pairs.take(list(sample)))
         self.searches = {search.label: search for search in searches}
         is_universal = study.holdout is not None
         experiment = self._for_all_pairs if is_universal else self._for_each_pair
@@ -46,6 +50,7 @@ class Planner:
             check_ids(pairs, model.vocabulary, name)
             for search in searches:
                 search.check(model)
+                check_ranking(search, model)
             warn_of_questions(pairs, model, study)
 
     def plan(self, results: Results) -> Plan:
@@ -152,7 +157,8 @@ class Planner:
         fixed |= {"seed": search.seed} if search.seed != self._study.seed else {}
         fixed |= {} if search.overlap else {"overlap": False}
         provenance = {"method version": str(search.method.version)}
-        return Experiment(search.method, fixed, provenance=provenance, **how)
+        ranking = partial(choose_ranking, search, self._tokens)
+        return Experiment(search.method, fixed, ranking=ranking, provenance=provenance, **how)
 
 
 def _refuse_outdated_rows(plan: Plan, pairs: Pairs, results: Results) -> None:

@@ -44,7 +44,7 @@ def cut_into_units(
     units: list[list[int]] = []
     room = 0.0
     for rows in rows_by_state(pairs):
-        tokens = sum(longest + _tokens(pairs[row]) for row in rows)
+        tokens = sum(longest + tokens_of(pairs[row]) for row in rows)
         if tokens > room or not units:
             units.append([])
             room = most
@@ -67,6 +67,7 @@ def _parameters(config: Any) -> int:
     return int(12 * layers * width**2 + text.vocab_size * width)
 
 
-def _tokens(pair: Pair) -> float:
+def tokens_of(pair: Pair) -> float:
+    """Roughly, with no tokenizer."""
     sides = (pair.state, pair.state_ids), (pair.target, pair.target_ids)
     return sum(len(ids) if ids else len(text or "") / _CHARACTERS_PER_TOKEN for text, ids in sides)

@@ -21,6 +21,7 @@ from pipeline.settings.study import ExecutionConfig, Study
 from pipeline.store.footer import ties_in_words
 from pipeline.workflows.precision import measured_precision
 from pipeline.workflows.study.questions import warn_of_questions
+from pipeline.workflows.study.ranking import check_ranking, choose_ranking, mean_tokens
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,10 @@ def solve(
         raise InputError("`solve` takes one precision and no sweep. Call it once for each.")
     described = describe(study.models[0], study)
     search.check(described)
+    check_ranking(search, described)
+    # A model in memory may have been trained since the last call, so no table of it is kept.
+    searches = int(study.models[0].model is None)
+    ranking = choose_ranking(search, mean_tokens([pair]), described, search.depth, searches)
     warn_of_questions([pair], described, study)
     executor, autos = _executor(study.gpus_per_worker != 0 and has_gpu(), study.batch_tokens)
     worker, source, precision = executor.worker, described.source, str(study.precision[0])
@@ -71,7 +76,7 @@ def solve(
                 "%s",
                 ties_in_words(source.name, runtime.model.precision, f"{runtime.checked.ties:.0%}"),
             )
-        table = runtime.run(search_shard(search, runtime, [pair]))["outcomes"]
+        table = runtime.run(search_shard(search.at(None, ranking), runtime, [pair]))["outcomes"]
         del runtime
     except BaseException:  # Ctrl-C in a notebook leaves a search half done.
         worker.release()
