@@ -12,7 +12,7 @@ PREFIX_TREE = "prefix_tree"
 
 # For each attention layer, an opening's keys and values: [key heads, tokens, width].
 KeysAndValues: TypeAlias = dict[torch.nn.Module, tuple[Tensor, Tensor]]
-# Is shown each layer's values [1, nodes, ...] in turn, and gives those that attention is to use.
+# Is shown each layer's values [1, key heads, nodes, width] in turn, and gives those to use.
 Tap: TypeAlias = Callable[[Tensor], Tensor]
 
 
@@ -41,18 +41,19 @@ def _attend(
     if tree.record is not None:
         tree.record[module] = key[0].contiguous(), value[0].contiguous()
     if tree.tap is not None:
-        value = tree.tap(value.transpose(1, 2)).transpose(1, 2)
-
-    def spread(packed: Tensor) -> Tensor:  # -> [rows, heads, length, width]
-        by_place: Tensor = packed[0].transpose(0, 1).index_select(0, tree.nodes)
-        return by_place.view(tree.rows, -1, *by_place.shape[1:]).transpose(1, 2)
-
-    own = spread(query), spread(key), spread(value)
+        value = tree.tap(value)
+    # All three are spread at once, to [rows, heads, length, width], which takes fewer launches.
+    heads, width = [each.shape[1] for each in (query, key, value)], query.shape[3]
+    by_place = torch.cat([query, key, value], 1).index_select(2, tree.nodes)
+    query, key, value = (
+        by_place.view(sum(heads), tree.rows, -1, width).transpose(0, 1).split(heads, 1)
+    )
     if tree.opening is None:
-        attended = _within_rows(*own, scaling, sliding_window)
+        attended = _within_rows(query, key, value, scaling, sliding_window)
     else:
-        attended = _after_opening(*own, tree.opening[module], scaling, sliding_window)
-    return attended.transpose(1, 2).flatten(0, 1).index_select(0, tree.places)[None], None
+        attended = _after_opening(query, key, value, tree.opening[module], scaling, sliding_window)
+    by_place = attended.transpose(1, 2).reshape(1, -1, heads[0], width)
+    return by_place.index_select(1, tree.places), None
 
 
 def _within_rows(

@@ -31,7 +31,7 @@ MOST_BYTES = 450_000_000  # of a table, and of the sample that its axes are foun
 _COMPONENTS = 512
 _SAMPLE, _SCALING = 4096, 256  # tokens, that give the components and each layer's variance
 # `python -m benchmarks.ablation` measures what this is worth.
-_NEARNESS = 0.1  # what a squared distance costs, beside a product with a gradient of length 1
+_NEARNESS = 0.05  # what a squared distance costs, beside a product with a gradient of length 1
 _TOKENS_AT_ONCE = 2048  # the fewest between two reports of progress
 
 
@@ -60,18 +60,19 @@ class AttentionTable(Ranker):
         contexts = np.arange(len(self.axes))
         own = upload(np.minimum(positions, contexts[-1])[:, None] == contexts, gradient.device)
         blocks = unit_product(gradient, self.axes.flatten(0, 1)).unflatten(1, self.axes.shape[:2])
-        return (blocks * own[..., None]).flatten(1)
+        return torch.flatten(blocks * own[..., None], 1)
 
     def downhill(self, gradient: Tensor, top: int) -> Tensor:
         return self.best(unit_product(-gradient, self.rows.flatten(1)), top)
 
-    def far_and_near(self, prompt: Tensor, far: Tensor, near: Tensor, top: int) -> Tensor:
+    def shortlists(self, prompt: Tensor, gradient: Tensor, mean: Tensor, top: int) -> Tensor:
         # The squared distance from the present token is expanded, so that one product serves.
-        weights = near.unflatten(1, self.axes.shape[:2]).any(2) * _NEARNESS  # [rows, contexts]
+        weights = gradient.unflatten(1, self.axes.shape[:2]).any(2) * _NEARNESS  # [rows, contexts]
         present = (self.rows[prompt] * weights[..., None]).flatten(1)
-        both = torch.stack([-_unit(far), 2 * present - _unit(near)], 1)
-        merits = product(both.to(self.rows.dtype), self.rows.flatten(1)).float()
-        merits[:, 1].sub_(weights @ self._squares)
+        steep = -_unit(gradient)
+        directions = torch.stack([-_unit(mean), steep, steep + 2 * present], 1)
+        merits = product(directions.to(self.rows.dtype), self.rows.flatten(1)).float()
+        merits[:, -1].sub_(weights @ self._squares)
         return self.best(merits, top)
 
     @cached_property

@@ -33,9 +33,9 @@ class Ranker(ABC):
         """[rows, top]: the allowed tokens that a gradient says would lower the loss most."""
 
     @abstractmethod
-    def far_and_near(self, prompt: Tensor, far: Tensor, near: Tensor, top: int) -> Tensor:
-        """[rows, 2, top]: two such lists, by two gradients. The second favours tokens like the
-        prompt's own, since a gradient holds only nearby.
+    def shortlists(self, prompt: Tensor, gradient: Tensor, mean: Tensor, top: int) -> Tensor:
+        """[rows, 3, top]: such a list by a `mean` of gradients, one by this gradient, and one that
+        also favours tokens like the prompt's own, since a gradient holds only nearby.
         """
 
     def best(self, merits: Tensor, top: int) -> Tensor:
@@ -74,20 +74,15 @@ class Embeddings(Ranker):
         """[vectors, top]: the allowed tokens most like each vector, best first."""
         return self.best(self.likeness(vectors, metric), top)
 
-    def _steepness(self, gradient: Tensor) -> Tensor:
-        """[rows, vocabulary]: how fast the loss falls from the mean embedding towards each token.
-
-        A norm layer discards most of an embedding's length, so this counts its direction alone.
-        """
-        return _standardised(self._centred_products(-gradient).div_(self._centred_lengths))
-
     def downhill(self, gradient: Tensor, top: int) -> Tensor:
         return self.best(self._centred_products(-gradient), top)
 
-    def far_and_near(self, prompt: Tensor, far: Tensor, near: Tensor, top: int) -> Tensor:
-        merits = self._steepness(torch.stack([far, near], 1).flatten(0, 1)).unflatten(0, (-1, 2))
-        merits[:, 1].add_(_standardised(self.likeness(self.of(prompt), "whitened")))
-        return self.best(merits, top)
+    def shortlists(self, prompt: Tensor, gradient: Tensor, mean: Tensor, top: int) -> Tensor:
+        """A norm layer discards most of an embedding's length, so two lists go by its direction."""
+        steady, steep = self._centred_products(-torch.cat([mean, gradient])).chunk(2)
+        near = _standardised(self.likeness(self.of(prompt), "whitened"))
+        near += _standardised(steep / self._centred_lengths)
+        return self.best(torch.stack([steady / self._centred_lengths, steep, near], 1), top)
 
     def blend(self, weights: Tensor) -> Tensor:
         """[rows, width]: mixtures of the embeddings, from weights of shape [rows, vocabulary]."""

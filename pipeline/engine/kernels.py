@@ -130,11 +130,6 @@ class _CpuLinear(nn.Module):
         self.weight, self.bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
 
     def forward(self, rows: Tensor) -> Tensor:
-        if rows.dtype == self.weight.dtype:
-            return self.multiply(rows)
-        return self.multiply(rows.to(self.weight.dtype)).to(rows.dtype)
-
-    def multiply(self, rows: Tensor) -> Tensor:
         result: Tensor = _FrozenProduct.apply(rows, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return result
 
@@ -142,11 +137,11 @@ class _CpuLinear(nn.Module):
 class _CpuLinearGelu(_CpuLinear):
     """Activates each tile of the product while it is in the cache, unless a backward needs it."""
 
-    def multiply(self, rows: Tensor) -> Tensor:
-        if rows.requires_grad or not _suits_onednn(rows):
-            return nn.functional.gelu(super().multiply(rows), approximate="tanh")
+    def forward(self, rows: Tensor) -> Tensor:
+        if rows.requires_grad or not _suits_onednn(self.weight):
+            return nn.functional.gelu(super().forward(rows), approximate="tanh")
         result: Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows.contiguous(), self.weight, self.bias, "gelu", [], "tanh"
+            rows.to(self.weight.dtype).contiguous(), self.weight, self.bias, "gelu", [], "tanh"
         )
         return result
 
@@ -164,20 +159,21 @@ class _RoundedHead(_CpuLinear):
 
     def forward(self, rows: Tensor) -> Tensor:
         rest = rows - self._usual_input
-        return (super().forward(rest) + self._usual_logits).add_(rest @ self._usual_row[:, None])
+        logits: Tensor = super().forward(rest) + self._usual_logits
+        return logits.add_(rest @ self._usual_row[:, None])
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """`product`, with a gradient for its input alone."""
+    """`product` in the weight's type, with a gradient for its input alone."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.weight = weight
-        return product(rows.contiguous(), weight, bias)
+        return product(rows.to(weight.dtype).contiguous(), weight, bias).to(rows.dtype)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         gradient, weight = gradients[0], context.weight
         if weight.dtype == torch.float16:
             return (gradient.float() @ weight.float()).half(), None, None
-        return gradient @ weight, None, None
+        return (gradient.to(weight.dtype) @ weight).to(gradient.dtype), None, None

@@ -69,45 +69,50 @@ class PackedForward:
         """[reads, vocabulary] logits, in the order of the batch's rows."""
         return self._run(batch, Tree.of(batch, soft=vectors is not None), vectors)
 
-    @torch.no_grad()
     def features(self, context: Ids, tokens: Tokens) -> Tensor:
         """[tokens, features]: all that each token hands on, where it follows the context. That is
         its values in every layer, and then its input to the head.
         """
-        return torch.cat(self._features(context, tokens), 1)
+        parts = self._hand_on(Batch.after(context, tokens))
+        return torch.cat([part.flatten(2) for part in parts], 2)[0, len(context) :]
 
     @cached_property
     def widths(self) -> list[int]:
         """Of each part of the features."""
-        return [part.shape[1] for part in self._features((), np.zeros(1, np.int64))]
+        return [part.numel() for part in self._of_one_token]
 
     def nudged(self, batch: Batch, nudges: Tensor) -> Tensor:
         """The logits, with `nudges` [slots, features] added to the features of the prompts."""
-        tree, parts = Tree.of(batch, soft=True), iter(nudges.split(self.widths, 1))
+        tree, (*values, final) = Tree.of(batch, soft=True), self._of_one_token
         slots = upload(tree.nodes[batch.slots], nudges.device)
-
-        def tap(written: Tensor) -> Tensor:
-            nudge = next(parts).to(written.dtype).view(1, -1, *written.shape[2:])
-            return written.index_add(1, slots, nudge)
-
+        of_values, of_final = nudges[None].tensor_split([-final.numel()], 2)
+        of_values = of_values.to(values[0].dtype).unflatten(2, (-1, *values[0].shape[2:]))
+        by_layer = iter(of_values.permute(2, 0, 3, 1, 4))  # each [1, key heads, slots, width]
         if batch.opening:  # It must be computed before the hook is there to see it.
             self._kept(batch.opening)
-        with self._final_norm.register_forward_hook(lambda *call: tap(call[2])):
-            return self._run(batch, tree, tap=tap)
+        with self._final_norm.register_forward_hook(
+            lambda *call: call[2].index_add(1, slots, of_final.to(final.dtype))
+        ):
+            return self._run(batch, tree, tap=lambda own: own.index_add(2, slots, next(by_layer)))
 
-    def _features(self, context: Ids, tokens: Tokens) -> list[Tensor]:
-        batch, seen = Batch.after(context, tokens), []
+    @cached_property
+    def _of_one_token(self) -> list[Tensor]:
+        return self._hand_on(Batch.after((), np.zeros(1, np.int64)))
 
-        def tap(written: Tensor) -> Tensor:
-            seen.append(written[0, len(context) :].flatten(1))
-            return written
+    @torch.no_grad()
+    def _hand_on(self, batch: Batch) -> list[Tensor]:
+        """Each layer's values [1, nodes, key heads, width], and then the input to the head."""
+        tree, values = Tree.of(batch), []
 
-        tree = Tree.of(batch)
+        def tap(own: Tensor) -> Tensor:
+            values.append(own.transpose(1, 2).contiguous())  # A view would keep the keys alive.
+            return own
+
         ids = upload(batch.ids.ravel()[None, tree.places], self.network.device)
         inputs = self._inputs(batch, tree, tap=tap)
         with attention_for_any_shape():
-            tap(self.network.base_model(ids, **inputs, use_cache=False).last_hidden_state)
-        return seen
+            final = self.network.base_model(ids, **inputs, use_cache=False).last_hidden_state
+        return [*values, final]
 
     @torch.no_grad()
     def _kept(self, opening: tuple[int, ...]) -> KeysAndValues:

@@ -181,7 +181,7 @@ class Driver:
             if options is None:
                 gradient = (yield from task.gradient(prompt)).gradient
                 rows = prompt, gradient, gradient
-                options = (yield from task.rank(task.ranker.far_and_near, *rows, top=top))[:, 1]
+                options = (yield from task.rank(task.ranker.shortlists, *rows, top=top))[:, -1]
             swaps = swapped(prompt, np.tile(np.arange(k), options.shape[1]), options.T.ravel())
             if not (new := tried.new_rows(swaps, WIDENING_CANDIDATES)):
                 break

@@ -104,7 +104,7 @@ def test_it_ranks_only_allowed_tokens_and_nearness_favours_the_prompts_own(monke
     for ranked in table.downhill(gradient, 99):
         assert sorted(ranked.tolist()) == runtime.model.vocabulary.allowed.tolist()
     monkeypatch.setattr(attention_table, "_NEARNESS", 100.0)
-    far, near = table.far_and_near(torch.tensor(PROMPT), gradient, gradient, 1)[..., 0].T.tolist()
+    _, far, near = table.shortlists(torch.tensor(PROMPT), gradient, gradient, 1)[..., 0].T.tolist()
     assert near == PROMPT.tolist() != far
 
 

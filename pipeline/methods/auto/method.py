@@ -18,9 +18,12 @@ from pipeline.search.prompts import TriedPrompts
 # `python -m benchmarks.ablation` measures what each of these is worth.
 _WIDTH = 8  # candidates in a step, until the square root of those that were tried is more
 _VISIT_COST = 0.6  # in nats, shared among the tokens of the node that a step varies
-# How many spreads wide a gap may be, and yet leave some hope. One token has no small steps,
-# so its successes come from further away. Wider values miss less and cost more.
-_HOPE_OF_ONE_TOKEN, _HOPE = 3, 2
+_MARGIN_WEIGHT = 0.3  # The margin sees only a target's worst token, and the loss all of them.
+
+# These set the allowances. Larger values miss less and cost more.
+_MOST_SHARE = 0.45  # of the budget, for any length but the longest
+_WIDE_GAP = 2  # spreads
+_WIDEST = 3  # wide gaps. Beyond that, as with no prompt scored yet, a share falls no further.
 
 _KEPT_OPTIONS = 16  # bounds memory: an older node takes a new gradient, should the search come back
 
@@ -133,9 +136,9 @@ def _charges(prompts: Tokens, visited: Tokens) -> Floats:
 class Auto(Ranks):
     screens: ClassVar[bool] = True
     version: ClassVar[int] = 5
-    usual_share: ClassVar[float] = 0.15
+    usual_share: ClassVar[float] = 0.075
 
-    # The share of the budget for the longest length that is missed, if it has no hope.
+    # The share of the budget for the longest length that is missed, if its gap is wide.
     patience: NonNegativeFloat = 0.04
     norm_scale: NormScale = 0.7
     ranking: Ranking | Literal["auto"] = "auto"
@@ -144,8 +147,7 @@ class Auto(Ranks):
         return _WIDTH + GRADIENT_PASSES
 
     def objective(self) -> Objective:
-        # The margin sees only a target's worst token, and the loss all of them.
-        return replace(super().objective(), margin_weight=1.0)
+        return replace(super().objective(), margin_weight=_MARGIN_WEIGHT)
 
     def search(self, task: BuiltInTask) -> Steps[None]:
         seeds = yield from seed_prompts(task)
@@ -185,14 +187,17 @@ class Auto(Ranks):
             yield from missed[room.argmax()].step()
 
     def _allowances(self, task: BuiltInTask, missed: list[BestFirstSearch]) -> Any:
-        """Each length's passes: the budget, times a factor for it and for each longer miss.
+        """Each length's passes: the budget, times its share, times the hope of each longer miss.
 
-        A factor falls from 1 to `patience` as the gap widens, and stays there.
+        A share is `most` at no gap, and `patience` at a wide one. It then goes on falling as the
+        square of the gap. A hope is a share over `most`.
         """
         gaps = np.minimum.accumulate([each.gap for each in missed])
-        hopes = [each.spread * (_HOPE_OF_ONE_TOKEN if each.k == 1 else _HOPE) for each in missed]
-        factors = min(self.patience, 1) ** (gaps / hopes).clip(1e-9, 1)
-        return task.budget * factors[::-1].cumprod()[::-1]
+        wide = [each.spread * _WIDE_GAP for each in missed]
+        most = max(self.patience, _MOST_SHARE)
+        fall = self.patience + (most - self.patience) * (gaps / wide).clip(0, _WIDEST) ** 2
+        hopes = self.patience / fall if self.patience else np.zeros(len(missed))
+        return task.budget * most * hopes[::-1].cumprod()[::-1]
 
 
 def _cuts(task: BuiltInTask, k: int) -> Tokens:

@@ -3,8 +3,8 @@
 GCG takes one list of tokens for each position, ranked by the gradient, and draws hundreds of swaps
 from those lists uniformly. Here a step can afford only a few, so they are chosen with more care:
 
-- Each position has two lists, which are tried from their tops. The *far* one follows a running mean
-  of the gradients. The *near* one follows this prompt's own, among tokens like the present one.
+- Each position has three shortlists, which are tried from their tops: by a running mean of the
+  gradients, by this prompt's own, and by its own among tokens like the present one.
 - Two bandits learn which positions and which kind of list have been lowering the loss, and their
   product sets how often a list is drawn from. So the part of a prompt that works is left alone.
 """
@@ -26,7 +26,7 @@ from pipeline.search.prompts import swapped
 if TYPE_CHECKING:
     from torch import Tensor
 
-_TOP = 32  # tokens in a list
+_LISTS, _TOP = 3, 64  # at each position, and the tokens in each
 _MOMENTUM = 0.6  # the weight of the earlier gradients in their running mean
 _NEAR_MISS = 0.3  # A swap that raises the loss by about so much still earns a small reward.
 _PRIOR = 0.2  # a bandit's first mean reward
@@ -37,7 +37,7 @@ class Options:
     """What one prompt may be changed to."""
 
     prompt: Tokens
-    tokens: Tokens  # [k, 2, top]: the far and the near list, the most promising first
+    tokens: Tokens  # [k, lists, top], the most promising first
     untried: Any  # a boolean for each of those
 
 
@@ -61,7 +61,7 @@ class Proposer:
 
     def __init__(self, task: BuiltInTask, k: int) -> None:
         self._task = task
-        self._positions, self._lists = _Bandit(k), _Bandit(2)
+        self._positions, self._lists = _Bandit(k), _Bandit(_LISTS)
         self._mean_gradient: Tensor | None = None
 
     def options(self, prompt: Tokens) -> Steps[Options]:
@@ -70,7 +70,7 @@ class Proposer:
         gradient = (yield from task.gradient(prompt)).gradient
         earlier = gradient if self._mean_gradient is None else self._mean_gradient
         self._mean_gradient = mean = yield from task.compute(_mean_direction, gradient, earlier)
-        tokens = yield from task.rank(task.ranker.far_and_near, prompt, mean, gradient, top=_TOP)
+        tokens = yield from task.rank(task.ranker.shortlists, prompt, gradient, mean, top=_TOP)
         return Options(prompt, tokens, tokens != prompt[:, None, None])
 
     def candidates(self, options: Options, count: int) -> tuple[Tokens, Tokens]:

@@ -79,7 +79,7 @@ def test_each_method_has_its_own_default(settings_of, tmp_path):
         {"position": "after", "echo": False},
         {"precision": "int8"},
         {"precision": "fp16", "min_probability": 0.3},
-        {"holdout": 0.3, "budget": 200},
+        {"holdout": 0.3, "budget": 200, "shard_size": None},
     ],
     ids=str,
 )
@@ -122,7 +122,7 @@ def test_a_dry_run_prices_the_table_and_a_run_shows_its_building(
     monkeypatch.setenv("REACH_CACHE", str(tmp_path / "cache"))
     command = ["run", "--pairs", pairs_file, "--model", folder, "--out", tmp_path / "out"]
     command += ["--budget", 30, "--lengths", "1,3", "--workers", 0, "--no-report"]
-    assert "in fp32 takes the forward of 132 tokens" in reach(*command, "--dry-run").out
+    assert "in fp32 takes the forward of 128 tokens" in reach(*command, "--dry-run").out
     assert "attention table" not in reach(*command, "--dry-run", "--method", "gcg").out
     assert not (tmp_path / "cache").exists()
     assert f"building the attention table of {folder} (0%)" in reach(*command).err
