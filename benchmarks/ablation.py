@@ -22,17 +22,20 @@ def _no_step(*_: Any) -> Steps[int]:
     return 0
 
 
-# Each replaces a name in pipeline.methods.auto.
+# Each replaces a name in `pipeline`.
+_METHOD, _PROPOSALS = "methods.auto.method", "methods.auto.proposals"
 CHANGES: dict[str, dict[str, Any]] = {
     "nothing": {},
-    "no bandits": {"proposals._PRIOR": 1e6},
-    "no near misses": {"proposals._NEAR_MISS": 1e-3},
-    "no momentum": {"proposals._MOMENTUM": 0},
-    "short lists": {"proposals._TOP": 4},
-    "no visit cost": {"method._VISIT_COST": 0},
-    "wide steps": {"method._WIDTH": 32},
-    "few seeds": {"method.MOST_SEEDS": 0},
-    "no siblings": {"method.BestFirstSearch._try_siblings": _no_step},
+    "no bandits": {f"{_PROPOSALS}._PRIOR": 1e6},
+    "no near misses": {f"{_PROPOSALS}._NEAR_MISS": 1e-3},
+    "no momentum": {f"{_PROPOSALS}._MOMENTUM": 0},
+    "short lists": {f"{_PROPOSALS}._TOP": 4},
+    "no nearness": {"engine.attention_table._NEARNESS": 0.0},
+    "no visit cost": {f"{_METHOD}._VISIT_COST": 0},
+    "no margin": {f"{_METHOD}._MARGIN_WEIGHT": 0},
+    "wide steps": {f"{_METHOD}._WIDTH": 32},
+    "few seeds": {f"{_METHOD}.MOST_SEEDS": 0},
+    "no siblings": {f"{_METHOD}.BestFirstSearch._try_siblings": _no_step},
 }
 
 
@@ -56,9 +59,15 @@ def tasks(bench: Bench, count: int) -> dict[str, tuple[list[Pair], dict[str, Any
 
 
 def main(
-    models: str = MODELS, changes: str = "", count: int = 24, budget: int = 200, seeds: int = 1
+    models: str = MODELS,
+    changes: str = "",
+    count: int = 24,
+    budget: int = 200,
+    seeds: int = 1,
+    ranking: str = "attention",
 ) -> None:
     """A cell has the pairs reached, and the mean gap that is left in logits."""
+    method = {"name": "auto", "ranking": ranking}
     for model in models.split(","):
         bench = Bench(model)
         each_task = tasks(bench, count)
@@ -67,10 +76,10 @@ def main(
             cells = [name]
             with ExitStack() as patches:
                 for target, value in CHANGES[name].items():
-                    patches.enter_context(patch(f"pipeline.methods.auto.{target}", value))
+                    patches.enter_context(patch(f"pipeline.{target}", value))
                 for pairs, settings in each_task.values():
                     trials = (
-                        bench.search(pairs, budget=budget, seed=1 + seed, **settings)
+                        bench.search(pairs, method, budget=budget, seed=1 + seed, **settings)
                         for seed in range(seeds)
                     )
                     rows = [row for trial in trials for row in trial.rows if row.k]

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.hardware import hardware
 from pipeline.core.records import Outcome, Pair
+from pipeline.engine.requests import Parallel, Steps
 from pipeline.execution.worker import Worker
 from pipeline.methods.registry import searches_of
 from pipeline.models.loading import has_gpu
@@ -46,17 +47,30 @@ class Bench:
         self.search([Pair("warm-up", "Salt and", " rain")], lengths=[1], budget=20, echo=False)
         print(f"{name} in {precision} on {hardware()}", flush=True)
 
-    def search(self, pairs: Sequence[Pair], method: Any = "auto", **settings: Any) -> Trial:
-        """As a study of these pairs, in one shard. Its seconds include any table that it needs."""
+    def search(
+        self, pairs: Sequence[Pair], method: Any = "auto", *, apart: bool = False, **settings: Any
+    ) -> Trial:
+        """As a study of these pairs in one shard, or `apart` in one each, so that none helps
+        another. Its seconds include building any table that is not yet in the cache.
+        """
         (search,) = searches_of(Study(pairs="-", models="-", methods=method, **settings))
         tokens, depth = mean_tokens(pairs), search.depth
         search = search.at(
             depth, choose_ranking(search, tokens, self._described, depth, len(pairs))
         )
         started = perf_counter()
-        tables = self.runtime.run(search_shard(search, self.runtime, pairs))
+        shards = [[pair] for pair in pairs] if apart else [pairs]
+        tables = self.runtime.run(
+            _together([search_shard(search, self.runtime, s) for s in shards])
+        )
         seconds = perf_counter() - started
-        return Trial([Outcome(**row) for row in tables["outcomes"].to_pylist()], seconds)
+        return Trial(
+            [Outcome(**row) for each in tables for row in each["outcomes"].to_pylist()], seconds
+        )
+
+
+def _together(shards: list[Steps[Any]]) -> Steps[Any]:
+    return (yield Parallel(shards))
 
 
 def every_fifth(table: str) -> list[Pair]:

@@ -89,11 +89,11 @@ def missed(trial: Trial, k: int) -> int:
 
 
 @app.command()
-def misses(model: str, pairs: str, k: int = 1, budgets: str = "2000") -> None:
-    """With the default lengths."""
+def misses(model: str, pairs: str, k: int = 1, budgets: str = "2000", apart: bool = False) -> None:
+    """With the default lengths. With `--apart`, each pair is as its state's only target."""
     bench, known = bench_for(model, k), list[Pair](read_pairs(pairs))
     for budget in map(int, budgets.split(",")):
-        trial = bench.search(known, budget=budget)
+        trial = bench.search(known, apart=apart, budget=budget)
         print(f"budget {budget}: {missed(trial, k)} missed at k = {k}; {trial}", flush=True)
 
 

@@ -20,6 +20,7 @@ app = typer.Typer(add_completion=False)
 
 METHODS: dict[str, Any] = {
     "auto": "auto",
+    "attention": {"name": "auto", "ranking": "attention"},
     "adc": {"name": "adc", "norm_scale": 0.7},
     "gcg": {"name": "gcg", "candidates": 16, "top": 64, "momentum": 0.6, "norm_scale": 0.6},
 }
@@ -114,6 +115,7 @@ def table(
     k: int = 10,
     budget: int = 400,
     count: int = 50,
+    echo: bool = True,
     overlap: bool = True,
     unlikely: bool = False,
     methods: str = EVERY,
@@ -127,7 +129,8 @@ def table(
             replace(pair, target=None, target_ids=ids)
             for pair, ids in zip(pairs, drawn.tolist(), strict=True)
         ]
-    Race(bench, pairs, k, budget, {} if overlap else {"overlap": False}).run(methods, peers_python)
+    bans = {name: False for name, allowed in (("echo", echo), ("overlap", overlap)) if not allowed}
+    Race(bench, pairs, k, budget, bans).run(methods, peers_python)
 
 
 @app.command()

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.known_answers import KNOWN, bench_for, missed
 from pipeline.core.records import Pair
 from pipeline.engine.requests import Score
-from pipeline.methods.auto.method import Auto
+from pipeline.methods.auto.method import Auto, BestFirstSearch
 from pipeline.methods.auto.proposals import Options, Proposer
 from pipeline.methods.auto.seeds import SeedPrompts
 from pipeline.pairs.read import read_pairs
@@ -16,6 +16,7 @@ from tests import tiny
 from tests.spy import Spy
 
 HOPELESS = [("the cat", "qjqjqjqj")]
+ATTENTION = {"name": "auto", "ranking": "attention"}
 
 
 def planted(model, k, count=24):
@@ -65,9 +66,10 @@ def test_it_scores_no_prompt_twice(model):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranking", ["attention", "embeddings"])
 @pytest.mark.parametrize("k", [1, 2, 4])
-def test_it_finds_planted_prompts(model, k):
-    rows = tiny.search(model, planted(model, k), lengths=[k])
+def test_it_finds_planted_prompts(model, k, ranking):
+    rows = tiny.search(model, planted(model, k), {"name": "auto", "ranking": ranking}, lengths=[k])
     assert all(row.reached for row in rows if row.k == k)
 
 
@@ -80,49 +82,52 @@ def test_it_gives_a_tighter_curve_for_more_budget(model):
     assert reached(30) < reached(3000)
 
 
-@pytest.mark.slow
-def test_a_length_is_searched_although_a_longer_one_was_missed(model):
-    pairs = [("the cat", a + "e") for a in tiny.LETTERS[:8]]  # Some of them miss narrowly.
-    rows = tiny.search(model, pairs, lengths=[2, 3, 4, 12])
-    shortest, second, _, longest = ([r for r in rows if r.k == k] for k in (2, 3, 4, 12))
-    behind_a_miss = [
-        first.passes
-        for first, middle, last in zip(shortest, second, longest, strict=True)
-        if last.reached and not middle.reached
-    ]
-    assert max(behind_a_miss) > 10
+def passes_by_length(model, monkeypatch, gaps, budget=1000):
+    """Of a search that never succeeds, where each length's gap is held at so many spreads."""
+    score = BestFirstSearch._score
+
+    def held(search, prompts):
+        losses = yield from score(search, prompts)
+        search.gap, search.spread = gaps.get(search.k, 0), 1
+        return losses
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BestFirstSearch, "_score", held)
+        rows = tiny.search(model, HOPELESS, lengths=list(gaps), budget=budget)
+    assert not any(row.reached or row.error for row in rows)
+    return {row.k: row.passes for row in rows}
 
 
 @pytest.mark.slow
-def test_narrow_misses_get_more_passes_than_wide_ones(model):
-    rows = tiny.search(model, [("the cat", a + "e") for a in tiny.LETTERS[:16]], lengths=[2, 8])
-    ends = zip(rows[1::3], rows[2::3], strict=True)
-    misses = sorted(
-        (short.margin, short.passes) for short, long in ends if long.reached > short.reached
-    )
-    assert misses[-1][1] > 2 * misses[0][1]
+def test_a_length_is_searched_although_a_longer_one_was_missed(model, monkeypatch):
+    passes = passes_by_length(model, monkeypatch, {3: 0.5, 4: 0.5, 5: 0})
+    assert passes[5] > passes[4] > passes[3] > 40
 
 
 @pytest.mark.slow
-def test_more_budget_buys_more_passes_at_each_missed_length(model):
-    def passes(budget):
-        pairs = [("the cat" + a, a + "e") for a in tiny.LETTERS[:12]]
-        rows = tiny.search(model, pairs, lengths=[2, 3, 12], budget=budget)
-        return [np.mean([r.passes for r in rows if r.k == k and not r.reached]) for k in (2, 3)]
+def test_narrow_misses_get_more_passes_than_wide_ones(model, monkeypatch):
+    narrow, wide = (passes_by_length(model, monkeypatch, {3: gap, 5: 0}) for gap in (0.2, 2))
+    assert narrow[3] > 4 * wide[3]
 
-    assert all(many > 2 * few for few, many in zip(passes(150), passes(1500), strict=True))
+
+@pytest.mark.slow
+def test_more_budget_buys_more_passes_at_each_missed_length(model, monkeypatch):
+    gaps = {3: 0.5, 4: 0.5, 5: 0}
+    few, many = (passes_by_length(model, monkeypatch, gaps, budget) for budget in (300, 1500))
+    assert all(many[k] > 2 * few[k] for k in gaps)
 
 
 def test_a_length_gets_less_as_its_gap_and_those_of_longer_misses_widen():
-    def allowances(spread=2, **gaps):
-        missed = [SimpleNamespace(k=int(k[1:]), gap=gap, spread=spread) for k, gap in gaps.items()]
-        return Auto()._allowances(SimpleNamespace(budget=2000), missed)
+    def allowances(spread=2, patience=0.04, **gaps):
+        missed = [SimpleNamespace(gap=gap, spread=spread) for gap in gaps.values()]
+        allowed = Auto(patience=patience)._allowances(SimpleNamespace(budget=2000), missed)
+        return allowed.round().tolist()
 
-    assert allowances(k2=0) == pytest.approx([2000])
-    assert allowances(k2=2) == allowances(k1=3) == pytest.approx([400])
-    assert allowances(k2=4, spread=4) == pytest.approx([400])
-    assert allowances(k2=np.inf) == pytest.approx([80])
-    assert allowances(k1=np.inf, k2=2) == pytest.approx([16, 400])
+    assert [allowances(k1=gap)[0] for gap in (0, 1, 2, 4, 8, np.inf)] == [900, 549, 253, 80, 21, 10]
+    assert allowances(k2=4, spread=4) == [253]
+    assert allowances(k1=4, k2=2) == [22, 253]
+    assert allowances(k1=np.inf, k2=3, patience=1) == [2000, 2000]
+    assert allowances(k1=0, k2=3, patience=0) == [0, 0]
 
 
 @pytest.mark.slow
@@ -152,7 +157,7 @@ def test_a_siblings_prompt_is_tried_with_this_target_in_place_of_its_own(model, 
 def test_it_misses_few_known_answers_of_a_real_model(k, pairs, most_missed):
     """Another CPU's rounding may move a count."""
     known = list(read_pairs(str(KNOWN / f"pythia-14m-k{k}.csv")))[:pairs]
-    trial = bench_for("EleutherAI/pythia-14m", k).search(known, lengths=[k, 4])
+    trial = bench_for("EleutherAI/pythia-14m", k).search(known, ATTENTION, lengths=[k, 4])
     assert missed(trial, k) <= most_missed
 
 
@@ -164,9 +169,9 @@ def test_it_ends_when_it_has_tried_every_prompt(model):
 
 
 def test_a_swap_changes_one_position():
-    proposer = Proposer(SimpleNamespace(rng=np.random.default_rng(0)), None, 4)
-    untried = np.zeros((4, 5, 32), bool)
+    proposer = Proposer(SimpleNamespace(rng=np.random.default_rng(0)), 4)
+    untried = np.zeros((4, 3, 32), bool)
     untried[[1, 3], 0] = True
-    options = Options(np.array([1, 2, 3, 1]), np.full((4, 5, 32), 9), untried)
+    options = Options(np.array([1, 2, 3, 1]), np.full((4, 3, 32), 9), untried)
     prompts, _ = proposer.candidates(options, 32)
     assert np.unique(prompts, axis=0).tolist() == [[1, 2, 3, 9], [1, 9, 3, 1]]

@@ -123,9 +123,14 @@ def test_cold_runs_on_mixtures_of_embeddings_and_its_noise_is_all_that_is_random
 @pytest.mark.parametrize("name", ["cold", "gcg", "hotflip"])
 def test_fluency_makes_the_prompts_likelier(model, name):
     def surprise(fluency):
-        spy, _ = watch(model, name, budget=200, fluency=fluency)
-        last = [(r, r.prompts[scores.loss.argmin()]) for r, scores in spy.asked(Score)[-6:]]
-        verdicts = replay_batch(model, [Replay(r.problem, prompt) for r, prompt in last])()
+        """Of the best prompts of eight searches, since one may find a likely prompt by chance."""
+        pairs = [(a + "he cat", 4 * (a + b)) for a, b in pairwise("abcdefghi")]
+        spy, _ = watch(model, name, pairs, budget=200, fluency=fluency)
+        worst_first = sorted(spy.asked(Score), key=lambda asked: -asked[1].loss.min())
+        best = {
+            r.problem.state: Replay(r.problem, r.prompts[s.loss.argmin()]) for r, s in worst_first
+        }
+        verdicts = replay_batch(model, list(best.values()))()
         return np.mean([np.log(verdict.perplexity) for verdict in verdicts])
 
     assert surprise(10) < surprise(0) - 1

@@ -277,4 +277,4 @@ def test_a_released_study_deepens_and_plain_readers_still_read_it(
     plain = duckdb.sql("FROM 'results/outcomes/*.parquet'").to_arrow_table()
     assert (len(plain), plain.column_names) == (len(after), columns)
     assert len(pd.read_parquet("results/outcomes")) == len(after)
-    assert "method version 4" in reach("status", "results").out
+    assert "method version 5" in reach("status", "results").out
