@@ -43,9 +43,8 @@ def guarded_environment():
             "RAY_TMPDIR": home,
             "HF_HOME": HF_HOME,
             "HF_HUB_OFFLINE": "1",
-            # On a busy machine, actors would otherwise starve, and their threads spin.
+            # On a busy machine, actors would otherwise starve.
             "RAY_worker_niceness": "0",
-            "OMP_WAIT_POLICY": "PASSIVE",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(CHECKOUT / "tests" / "guard"),
             "BLOCKED_HOSTS_FILE": str(blocked),

@@ -75,7 +75,7 @@ def _time(
         f"{name}: {run.pairs / run.seconds:.3g} pairs and {run.passes / run.seconds:,.0f} passes a "
         f"second, over {run.pairs} pairs; {busy}; useful arithmetic "
         f"{run.operations / run.seconds / peak:.0%} of the product's rate. A stock GCG loop: "
-        f"{stock:,.0f} passes a second.",
+        f"{stock:,.0f} passes a second. The attention table took {run.table_seconds:.1f} s.",
         flush=True,
     )
 

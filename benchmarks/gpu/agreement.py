@@ -42,9 +42,11 @@ def check_every_method(source: Source, gpu: bool, pair_count: int) -> int:
             continue
         faults, held = _engine_faults(runtime, tolerance), 0
         pairs = planted_pairs(runtime.model, pair_count)
-        for name in METHODS:
-            study = Study(pairs="-", models="-", methods=name, lengths=[1, 3], budget=40)
-            tables = runtime.run(search_shard(searches_of(study)[0], runtime, pairs))
+        for method in (*METHODS, {"name": "auto", "label": "attention", "ranking": "attention"}):
+            study = Study(pairs="-", models="-", methods=[method], lengths=[1, 3], budget=40)
+            (search,) = searches_of(study)
+            name = search.label
+            tables = runtime.run(search_shard(search, runtime, pairs))
             rows = tables["outcomes"].to_pylist()
             faults += [f"{name}: {row['error']}" for row in rows if row["error"]][:1]
             # A soft prompt stands on the first row that it reaches.

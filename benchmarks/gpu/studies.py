@@ -37,6 +37,7 @@ class Run:
     passes: float = 0.0
     seconds: float = 0.0
     operations: float = 0.0  # in the products that the engine's answers need
+    table_seconds: float = 0.0  # to build the attention table, which the other figures leave out
     busy: float = math.nan  # the share of the time
 
 
@@ -66,15 +67,18 @@ def run_shards(
     """The rates are of a whole run, with its start and its tail. The profiler slows the host, so
     the busy share is of a second, short run that it watches.
     """
-    model = worker.hold(source, precision).model
-    pairs = planted_pairs(model, count)
+    runtime, run, started = worker.hold(source, precision), Run(), perf_counter()
+    model = runtime.model
+    while runtime.build_table() is not None:
+        pass
+    run.table_seconds, pairs = perf_counter() - started, planted_pairs(model, count)
     (search,) = searches_of(Study(pairs="-", models="-", budget=budget))
-    work = partial(search_shard, search)
+    work = partial(search_shard, search.at(None, "attention"))
     shards = [
         WorkUnit(source, precision, work, pairs[start : start + _SHARD], id=UnitId(0, start))
         for start in range(0, count, _SHARD)
     ]
-    run, started = Run(), perf_counter()
+    started = perf_counter()
     with _counting_arithmetic(model, run):
         for result in _results(worker, shards, started + seconds):
             table = result.tables["outcomes"]
@@ -129,17 +133,17 @@ def _busy_share(worker: Worker, shards: list[WorkUnit], model: Model) -> float:
 @contextmanager
 def _counting_arithmetic(model: Model, run: Run) -> Iterator[None]:
     """Work that the engine skips earns no credit, and nor does verification."""
-    config, forward = model.network.config, PackedForward.__call__
+    config, forward = model.network.config, PackedForward._run
     block = 12 * config.n_embd**2
     # Of the last block, every position needs only its keys and values.
     each_node = block * (config.n_layer - 1 + 2 / 12)
     each_read = block * 10 / 12 + config.n_embd * config.vocab_size
 
-    def counted(self: PackedForward, batch: Batch, vectors: Any) -> torch.Tensor:
-        nodes = len(Tree.of(batch, soft=vectors is not None).places)
+    def counted(self: PackedForward, batch: Batch, tree: Tree, *rest: Any, **watch: Any) -> Any:
+        nodes = len(tree.places)
         directions = 1 + torch.is_grad_enabled()  # No weight has a gradient.
         run.operations += 2 * directions * (nodes * each_node + batch.read.sum() * each_read)
-        return forward(self, batch, vectors)
+        return forward(self, batch, tree, *rest, **watch)
 
-    with patch.object(PackedForward, "__call__", counted):
+    with patch.object(PackedForward, "_run", counted):
         yield

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.engine import kernels, scorer
+from pipeline.engine import embeddings, kernels, scorer
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Compute, Gradient, Score
@@ -205,3 +205,18 @@ def test_screening_rounds_only_the_scores_that_allow_it_and_no_stored_number(mon
         assert row.margin == pytest.approx(
             naive(model.network, problem, row.prompt_ids)[1], abs=2e-4
         )
+
+
+@pytest.mark.parametrize("shape", ["gpt2", "llama"])
+def test_screened_gradients_and_rankings_are_rounded_and_close(monkeypatch, shape):
+    monkeypatch.setattr(self_check, "gains_from_bf16", lambda _: True)
+    monkeypatch.setattr(self_check, "_MOST_SCREENING_BLUR", 0.2)
+    runtime = Runtime(tiny.model(shape))
+    asked = [Gradient(PROBLEMS[0], np.arange(3), screening=each) for each in (False, True)]
+    exact, rough = (reply.answer.gradient for reply in tiny.answers(runtime, asked))
+    assert 1e-4 < (rough - exact).norm() / exact.norm() < 0.1
+
+    products = runtime.embeddings.likeness(exact, "whitened")
+    monkeypatch.setattr(embeddings, "gains_from_bf16", lambda _: True)
+    error = runtime.embeddings.likeness(exact, "whitened") - products
+    assert 1e-5 < error.norm() / products.norm() < 0.05

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline.core.records import Pair
-from pipeline.engine.requests import Gradient, Score
+from pipeline.engine.requests import Compute, Gradient, Score
 from pipeline.goals.registry import goal_in
 from pipeline.models.loading import load_model
 from pipeline.models.source import describe
@@ -57,3 +57,15 @@ def test_gradients_never_stall(runtime):
 
 def test_a_batched_replay_never_stalls(runtime):
     assert stalls_of(runtime, Replay, PROMPTS) == []
+
+
+@pytest.mark.parametrize("ranking", ["attention", "embeddings"])
+def test_a_step_of_auto_never_stalls(runtime, ranking):
+    table = runtime.table if ranking == "attention" else None
+    ranker, problem = table or runtime.embeddings, runtime.model.layout.frame([3, 4], [6])
+    for _ in range(2):
+        with stalls() as places:
+            (reply,) = tiny.answers(runtime, [Gradient(problem, PROMPTS[0], table=table)])
+            rows = PROMPTS[0], reply.answer.gradient, reply.answer.gradient
+            (lists,) = tiny.answers(runtime, [Compute(ranker.shortlists, rows, {"top": 4}, True)])
+    assert (places, lists.answer.shape) == ([], (3, 3, 4))

@@ -144,7 +144,10 @@ def test_a_siblings_prompt_is_tried_with_this_target_in_place_of_its_own(model, 
     rows = tiny.search(model, pairs, lengths=[2], budget=100, echo=echo)
     assert not any(row.error or (row.echo and not echo) for row in rows)
     assert adapted
-    assert any(its in prompt for prompt, (its,), *_ in adapted) == echo
+    assert echo or not any(its in prompt for prompt, (its,), *_ in adapted)
+    seeds = adapted[0][-1]
+    own = seeds.target_neighbours[0, 0]
+    assert adapt(seeds, np.array([7, 3, 7]), (7,)).tolist() == [own, 3, own]
     for prompt, (its,), new, seeds in adapted:
         assert (
             new.tolist() == np.where(prompt == its, seeds.target_neighbours[0, 0], prompt).tolist()

@@ -42,7 +42,7 @@ def test_a_trace_improves_and_ends_at_the_stored_margin(model, runtime, method):
         assert best == pytest.approx(row["margin"], abs=1e-3)
 
 
-@pytest.mark.parametrize(("method", "margin_weight"), [("gcg", 0), ("auto", 1)])
+@pytest.mark.parametrize(("method", "margin_weight"), [("gcg", 0), ("auto", 0.3)])
 def test_the_loss_is_the_methods_own_objective(model, runtime, method, margin_weight):
     """With one candidate, so that the trace and the stored miss are of the same prompt."""
     pairs = [Pair(letter, f"{letter}b", "q") for letter in tiny.LETTERS[:16]]
