@@ -22,6 +22,9 @@ from pipeline import Study, load_outcomes, run_study
 
 app = typer.Typer(add_completion=False)
 
+# glibc hands a large tensor's pages back as it is freed, which would count as time between
+# operations. A GPU's allocator keeps them.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _HOST_RATE = "passes a second that the host alone could drive"
 
 
@@ -45,7 +48,7 @@ def _in_checkout(root: Path, table: Path, pairs: int, *flags: str) -> dict[str, 
         first = Path(folder, "pairs.csv")
         first.write_text("".join(table.read_text().splitlines(keepends=True)[: pairs + 1]))
         command = [sys.executable, __file__, "measure", str(first), *flags]
-        settings = {"PYTHONPATH": str(root), "REACH_CACHE": folder}
+        settings = {"PYTHONPATH": str(root), "REACH_CACHE": folder, **_KEEP_FREED_MEMORY}
         return dict(json.loads(subprocess.check_output(command, env=os.environ | settings)))
 
 
