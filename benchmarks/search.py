@@ -46,7 +46,7 @@ class Race:
             print(f"{passes.mean():.1f} passes a pair, {seconds:.0f} s", flush=True)
 
     def _own(self, name: str) -> tuple[list[Any], float]:
-        settings = {"lengths": [self.k], "budget": self.budget, **self.bans}
+        settings: dict[str, Any] = {"lengths": [self.k], "budget": self.budget, **self.bans}
         trial = self.bench.search(self.pairs, METHODS[name], **settings)
         ends = [
             (last.margin, base.passes + last.passes)
@@ -151,7 +151,8 @@ def curve(
         Pair(pair.pair_id, decode(pair.state_ids or ()), decode(pair.target_ids or ()))
         for pair in shortest
     ]
-    settings = {"min_probability": min_probability} | ({"lengths": lengths} if lengths else {})
+    settings: dict[str, Any] = {"min_probability": min_probability}
+    settings |= {"lengths": lengths} if lengths else {}
     trial = Bench(model).search(pairs, budget=budget, **settings)
     print(f"{dict(Counter(row.k for row in trial.rows if row.reached))}; {trial}")
 
