@@ -8,15 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 from pipeline.core.records import Floats, Prompt, Tokens
 from pipeline.goals.problem import Problem
 
 if TYPE_CHECKING:  # Checking a study's settings must not wait for torch.
     from torch import Tensor
-
-    from pipeline.engine.attention_table import AttentionTable
 
 GRADIENT_PASSES = 3
 
@@ -59,6 +57,12 @@ class Score:
     screening: bool = False  # whether a cheaper precision will do
 
 
+class Table(Protocol):
+    """What a gradient needs of an `AttentionTable`."""
+
+    def compress(self, gradient: Tensor, positions: Tokens) -> Tensor: ...
+
+
 @dataclass(slots=True)
 class Gradient:
     """The objective's gradient at this prompt's embeddings. Answered with a `GradientResult`."""
@@ -68,7 +72,7 @@ class Gradient:
     objective: Objective = CROSS_ENTROPY
     spelling: Tokens | None = None  # the tokens that a soft prompt is taken for, for its fluency
     screening: bool = False  # whether a cheaper precision will do
-    table: AttentionTable | None = None  # in whose coordinates it is wanted instead
+    table: Table | None = None  # in whose coordinates it is wanted instead
 
 
 @dataclass(slots=True)
@@ -117,7 +121,7 @@ class Scores:
 class GradientResult:
     loss: float
     margin: float
-    gradient: Tensor  # [k, width]
+    gradient: Tensor  # [k, width], or [k, the table's columns]
     finite: bool  # whether all of the gradient is
     wrong: float = 1.0  # how many of the target's tokens the model would not say
 
