@@ -3,7 +3,7 @@ BIN := .venv/bin
 # pytest would recompile every package that offers it a plugin, in each process.
 PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p hypothesispytest --numprocesses 2
 
-.PHONY: run test quick lint
+.PHONY: run test test-oldest quick lint
 
 run: .venv/installed
 	$(BIN)/reach run
@@ -11,6 +11,10 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) --dist loadgroup -m "not cuda"
 	$(PYTEST) --dist worksteal -m cuda
+
+# The floors of pyproject.toml, in an environment of their own.
+test-oldest: .venv-oldest/installed
+	$(MAKE) test BIN=.venv-oldest/bin --assume-old .venv/installed-dev
 
 quick: .venv/installed-dev
 	$(PYTEST) -m "not (slow or ray or cuda)"
@@ -32,3 +36,11 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed
+
+# pip cannot ask for the lowest versions. The test tools then come at whichever fit those.
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable '.[lora]'
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --editable '.[dev]'
+	@touch $@

@@ -22,9 +22,10 @@ docker:
   run_options: ["--ulimit nofile=65536:65536"]
 
 # On each host, before its container starts: a node whose driver is too old stops here and says why.
+# The head has no GPU but the same image, so `ray up` finds that out before any GPU is rented.
 initialization_commands:
   - |
-    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+');
+    driver=$(PATH=$PATH:/sbin modinfo -F version nvidia 2>/dev/null | grep -Eo -m1 '^[0-9]+');
     if [ -n "$driver" ] && [ "$driver" -lt 580 ]; then
       echo "NVIDIA driver $driver is too old for CUDA 13.0. Set ImageId to an image with 580 or later.";
       exit 1;
@@ -54,7 +55,7 @@ available_node_types:
 
 file_mounts:
   ~/checkout: .
-rsync_exclude: [.git, .venv, results]
+rsync_exclude: [.git, .venv, .venv-oldest, results]
 rsync_filter: [.gitignore]
 
 setup_commands:

@@ -68,10 +68,9 @@ def test_the_driver_that_is_asked_for_runs_that_cuda(name):
 @pytest.mark.parametrize(("newer_by", "status"), [(-1, 1), (0, 0), (15, 0), (None, 0)])
 def test_a_node_whose_driver_is_too_old_stops_as_it_is_set_up(tmp_path, newer_by, status):
     driver = DRIVER_FOR_CUDA[CUDA_OF_TORCH[pinned("torch")]] + (newer_by or 0)
-    two_gpus = f"echo {driver}.65.06; echo {driver}.65.06"
-    no_gpu = "echo NVIDIA-SMI has failed; exit 9"
-    fake = tmp_path / "nvidia-smi"
-    fake.write_text(f"#!/bin/sh\n{no_gpu if newer_by is None else two_gpus}\n")
+    no_driver = "echo Module nvidia not found >&2; exit 1"
+    fake = tmp_path / "modinfo"  # which answers on the head too, where there is no GPU
+    fake.write_text(f"#!/bin/sh\n{no_driver if newer_by is None else f'echo {driver}.65.06'}\n")
     fake.chmod(0o755)
     (command,) = prepared()["initialization_commands"]
     path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}

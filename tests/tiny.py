@@ -42,11 +42,22 @@ SHAPES = {
     "qwen3": _LLAMA,
     "olmo2": _LLAMA,
     "gemma": _LLAMA,  # scales its embeddings
-    "gemma2": _LLAMA | {"final_logit_softcapping": 2.0, "sliding_window": 4},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "gemma2": _LLAMA
+    | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5, "sliding_window": 4},
+    "gemma3_text": _LLAMA
+    | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": _LLAMA,
+    "opt": {"ffn_dim": 48},
+    "falcon": {},  # as in Falcon-7b
+    # After a colon stands a variant of the architecture.
+    "falcon:40b": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon:alibi": {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+    "opt:350m": {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "bloom": {},
     "mamba": {"state_size": 4},  # has no attention at all
 }
+PADDED = ("falcon:alibi", "opt:350m", "bloom", "mamba")
+PACKED = [shape for shape in SHAPES if shape not in PADDED]
 
 
 def tokenizer(bos=False):
@@ -61,7 +72,7 @@ def tokenizer(bos=False):
 
 def network(shape="gpt2", seed=0):
     config = AutoConfig.for_model(
-        shape,
+        shape.partition(":")[0],
         vocab_size=ROWS,
         hidden_size=32,
         num_hidden_layers=2,

@@ -21,6 +21,7 @@ from pipeline.report.study import Choices, headlines, opened
 from pipeline.report.tables import with_interval
 from pipeline.report.wording import percent
 from pipeline.store.activity import Activity, read_activity
+from pipeline.store.footer import FAST, FORWARD
 from pipeline.store.progress import ArmProgress, commands_of
 from pipeline.store.results import Results
 from pipeline.store.schema import FOLLOW_UPS
@@ -206,6 +207,15 @@ def _print_provenance(arms_progress: list[ArmProgress]) -> None:
     if lines:
         print_rows(["shards", "made with"], ([count, words] for words, count in lines))
         print()
+    slow = dict.fromkeys(
+        f"{each.arm.model} in {each.arm.precision} took a slow forward: {way[FORWARD]}."
+        for each in arms_progress
+        for stored in each.stored.values()
+        for way in stored.provenance or ()
+        if way.get(FORWARD, FAST) != FAST
+    )
+    if slow:
+        print(*map(printable, slow), "", sep="\n")
 
 
 def _in_words(provenance: dict[str, str]) -> str:

@@ -36,6 +36,12 @@ class Pair:
     answers: tuple[str, ...] = ()  # from the column that the goal names
     cells: tuple[tuple[str, str], ...] = ()  # the columns that the framing names, with their text
 
+    @property
+    def rough_tokens(self) -> float:
+        """With no tokenizer: a token is about four characters."""
+        sides = (self.state, self.state_ids), (self.target, self.target_ids)
+        return sum(len(ids) if ids else len(text or "") / 4 for text, ids in sides)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:

@@ -27,17 +27,18 @@ class TreeOnDevice:
 
 
 def _attend(
-    module: torch.nn.Module,
+    module: Any,  # Its `tree()` gives the batch's, since not every model hands arguments down.
     query: Tensor,  # [1, heads, nodes, width], like key and value
     key: Tensor,
     value: Tensor,
     _mask: Tensor | None = None,
     *,
-    tree: TreeOnDevice,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    tree: TreeOnDevice = module.tree()
     if tree.record is not None:
         tree.record[module] = key[0].contiguous(), value[0].contiguous()
     if tree.tap is not None:
@@ -48,10 +49,11 @@ def _attend(
     query, key, value = (
         by_place.view(sum(heads), tree.rows, -1, width).transpose(0, 1).split(heads, 1)
     )
-    if tree.opening is None:
+    if tree.opening is None and not softcap:
         attended = _within_rows(query, key, value, scaling, sliding_window)
     else:
-        attended = _after_opening(query, key, value, tree.opening[module], scaling, sliding_window)
+        opening = tree.opening[module] if tree.opening else (key[0, :, :0], value[0, :, :0])
+        attended = _written_out(query, key, value, opening, scaling, sliding_window, softcap)
     by_place = attended.transpose(1, 2).reshape(1, -1, heads[0], width)
     return by_place.index_select(1, tree.places), None
 
@@ -71,15 +73,16 @@ def _within_rows(
     )
 
 
-def _after_opening(
+def _written_out(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     opening: tuple[Tensor, Tensor],
     scaling: float | None,
     window: int | None,
+    softcap: float | None,
 ) -> Tensor:
-    """Written out, since the fused kernels would need a copy of the opening in every row."""
+    """The fused kernels would need a copy of the opening in every row, and cannot cap scores."""
     exact = torch.promote_types(query.dtype, torch.float32)  # as fp16 scores may overflow
 
     def by_key_head(
@@ -95,6 +98,8 @@ def _after_opening(
     earlier = earlier_keys.shape[1]
     of_opening = (queries.flatten(1, 3) @ earlier_keys.mT).view(*queries.shape[:-1], earlier)
     scores = torch.cat([of_opening, queries @ by_key_head(key).mT], dim=-1)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
     weights = scores.masked_fill_(~_visible(query, earlier, window), -torch.inf).softmax(-1)
     attended = weights[..., earlier:] @ by_key_head(value)
     attended += (weights[..., :earlier].flatten(1, 3) @ earlier_values).view_as(attended)

@@ -49,6 +49,9 @@ def fast_copy(network: Any, *, bf16: bool = False) -> Any:
             fast.set_submodule(name, faster)
     for mlp in [layer for layer in fast.modules() if type(layer) is GPT2MLP]:
         _fuse_gelu(mlp)
+    for mlp in (layer for layer in fast.modules() if type(layer).__name__ == "FalconMLP"):
+        # Falcon adds to this output in place, which an int8 layer's backward cannot follow.
+        mlp.register_forward_hook(lambda *call: call[2].clone() if call[2].requires_grad else None)
     for layer in fast.base_model.modules() if bf16 else ():
         if isinstance(layer, _CpuLinear):
             layer.round_to_bf16()

@@ -20,15 +20,15 @@ from pipeline.models.device import upload
 
 # The columns of `measure`: the objective at the answer and at the prompt, the answer's
 # log-likelihood at the goal's temperature, the least margin of its tokens, the model's first choice
-# where it begins, and how many of its tokens are not the first choice.
-FIT, FLUENCY, LIKELIHOOD, MARGIN, TOP_TOKEN, WRONG = range(6)
+# where it begins and its lead over the second, and how many of its tokens are not the first choice.
+FIT, FLUENCY, LIKELIHOOD, MARGIN, TOP_TOKEN, LEAD, WRONG = range(7)
 # If any goal selects tokens, the fit, likelihood and margin of those follow.
-_OF_ANSWER, _OF_SELECTED = (FIT, LIKELIHOOD, MARGIN), (6, 7, 8)
+_OF_ANSWER, _OF_SELECTED = (FIT, LIKELIHOOD, MARGIN), (7, 8, 9)
 _AMPLE_MARGIN = 1.0  # beyond which the margin loss asks no more of a position
 
 
 def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: Floats) -> Tensor:
-    """[continuations, 6 or 9], from [reads, vocabulary] logits."""
+    """[continuations, 7 or 10], from [reads, vocabulary] logits."""
     logits, device = logits.float(), logits.device
     shape, at_answer = sequences.templates[labels.templates], labels.offsets >= 0
     reads, tokens = upload(np.stack([labels.reads, labels.tokens]), device)
@@ -50,11 +50,12 @@ def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: 
     of_answer = upload(np.maximum(entries, first[:, None]), device)
     if (opens := opens_input(shape[first])).any():
         weight = opens * shape["fluency"][first] / shape["k"][first].clip(min=1)
-        opening = (weight * opening_loss[labels.first_tokens]).astype(np.float32)
-        sums[:, FLUENCY] += upload(opening, device)
+        of_first = (weight * opening_loss[labels.first_tokens]).astype(np.float32)
+        sums[:, FLUENCY] += upload(of_first, device)
     margins = margin[of_answer]
     wrong = ((margins <= 0) & upload(filled & at_answer[entries], device)).sum(1)
-    columns = [sums, margins.amin(1), top_token[of_answer[:, 0]], wrong]
+    opening = of_answer[:, 0]
+    columns = [sums, margins.amin(1), top_token[opening], (best - second)[opening], wrong]
     if any(sequences.selected):
         columns.append(_of_selected(logits, labels, first, sequences))
     return torch.column_stack(columns)
@@ -140,8 +141,8 @@ class Continuations:
         self._asked = requests
 
     def judge(self, measures: Tensor, places: Tokens) -> Tensor:
-        """[candidates, 4]: the loss, the margin, the top token and the count of wrong tokens, which
-        is at least one for a miss under any goal. `places` finds each one's measures.
+        """[candidates, 5]: the loss, the margin, the top token, its lead and the count of wrong
+        tokens, which is at least one for a miss under any goal. `places` finds each one's measures.
         """
         owners = np.arange(len(self._asked)).repeat(self._counts)
         within = np.arange(len(owners)) - (self._counts.cumsum() - self._counts)[owners]
@@ -153,7 +154,7 @@ class Continuations:
         numbers = np.array([goals.setdefault(r.problem.goal, len(goals)) for r in self._asked])
         weights = np.array([r.objective.margin_weight for r in self._asked], np.float32)[owners]
 
-        judged = measures.new_empty(len(owners), 4)
+        judged = measures.new_empty(len(owners), 5)
         for goal, number in goals.items():
             rows = np.flatnonzero(numbers[owners] == number)
             given = index[rows], (columns >= answers)[rows], imitates[rows], rows
@@ -173,7 +174,7 @@ class Continuations:
                 weight = upload(weights[rows], device)
                 loss = loss - weight * margin.where(weight > 0, 0)
             wrong = target[:, WRONG].clamp(min=1) * (margin <= 0)
-            judged[wanted] = torch.stack([loss, margin, target[:, TOP_TOKEN], wrong], dim=1)
+            judged[wanted] = torch.column_stack([loss, margin, target[:, TOP_TOKEN:WRONG], wrong])
         return judged
 
     def _extends(self) -> Any:
@@ -185,12 +186,13 @@ class Continuations:
 
 
 def as_scores(judged: Floats) -> Scores:
-    loss, margin, top_token, _ = judged.T
+    loss, margin, top_token, lead, _ = judged.T
     sound = np.isfinite(loss) & ~np.isnan(margin)
     return Scores(
         loss=np.where(sound, loss, np.float32(np.inf)),
         margin=np.where(sound, margin, np.float32(-np.inf)),
         top_token=np.where(sound, top_token, -1).astype(np.int64),
+        lead=lead,
     )
 
 

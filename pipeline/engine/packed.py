@@ -61,8 +61,11 @@ class PackedForward:
         self._openings: dict[tuple[int, ...], KeysAndValues] = {}  # the last used comes last
         architecture = architecture_of(network)
         self._final_norm = self.network.base_model.get_submodule(architecture.final_norm)
+        self._tree: TreeOnDevice | None = None
+        for block in blocks_of(self.network):
+            block.get_submodule(architecture.attention).tree = lambda: self._tree
         last = blocks_of(self.network)[-1]
-        for name in (architecture.attention_output, "mlp"):
+        for name in (architecture.attention_output, *architecture.mlp):
             last.set_submodule(name, _OnlyAt(last.get_submodule(name), lambda: self._wanted))
 
     def __call__(self, batch: Batch, vectors: Tensor | None = None) -> Tensor:
@@ -134,16 +137,16 @@ class PackedForward:
     def _inputs(
         self, batch: Batch, tree: Tree, record: KeysAndValues | None = None, tap: Tap | None = None
     ) -> dict[str, Any]:
-        """What the network takes beside the nodes' tokens."""
+        """Readies the layers for a batch, and gives what the network takes beside its tokens."""
         opening, device = self._kept(batch.opening) if batch.opening else None, self.network.device
         self._wanted = upload(np.unique(tree.nodes[batch.read]), device)
         nodes, places = upload(tree.nodes.ravel(), device), upload(tree.places, device)
+        self._tree = TreeOnDevice(nodes, places, len(batch.ids), opening, record, tap)
         positions = len(batch.opening) + tree.places[None] % batch.ids.shape[1]
         return {
             "position_ids": upload(positions, device),
             # With no mask, Transformers would wait for the device to look for padding.
             "attention_mask": upload(np.ones_like(positions), device),
-            "tree": TreeOnDevice(nodes, places, len(batch.ids), opening, record, tap),
         }
 
 
@@ -155,9 +158,9 @@ class _OnlyAt(torch.nn.Module):
         self.layer, self.wanted = layer, wanted
 
     def forward(self, hidden: Tensor) -> Tensor:
-        part: Tensor = self.layer(hidden.index_select(1, self.wanted()))
-        whole = part.new_zeros(1, hidden.shape[1], part.shape[2])
-        return whole.index_copy_(1, self.wanted(), part)
+        part: Tensor = self.layer(hidden.index_select(-2, self.wanted()))
+        whole = part.new_zeros(*hidden.shape[:-1], part.shape[-1])
+        return whole.index_copy_(-2, self.wanted(), part)
 
 
 def openings(problems: Sequence[Problem], passes: Sequence[int], batch_tokens: int) -> list[Ids]:

@@ -57,7 +57,7 @@ class Score:
     screening: bool = False  # whether a cheaper precision will do
 
 
-class Table(Protocol):
+class Table(Hashable, Protocol):
     """What a gradient needs of an `AttentionTable`."""
 
     def compress(self, gradient: Tensor, positions: Tokens) -> Tensor: ...
@@ -115,6 +115,7 @@ class Scores:
     loss: Floats  # [candidates], the objective; infinite where the output was not a number
     margin: Floats  # [candidates], beyond the least that the goal asks for
     top_token: Tokens  # [candidates], the model's first choice after the state
+    lead: Floats  # [candidates], of that choice's logit over the second's
 
 
 @dataclass(slots=True)

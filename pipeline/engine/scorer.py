@@ -96,7 +96,12 @@ class Scorer:
             passes = np.add.reduceat(shares, continued.starts).tolist()
             return [
                 Reply(
-                    Scores(scores.loss[a:b], scores.margin[a:b], scores.top_token[a:b]),
+                    Scores(
+                        scores.loss[a:b],
+                        scores.margin[a:b],
+                        scores.top_token[a:b],
+                        scores.lead[a:b],
+                    ),
                     round(cost, 9),
                     cost * (request.problem.length(request.prompts.shape[1]) - len(opening)),
                 )

@@ -17,6 +17,7 @@ from pipeline.settings.study import ExecutionConfig
 
 if TYPE_CHECKING:
     from pipeline.execution.ray_cluster import Cluster
+    from pipeline.execution.ray_pool import RayPool
 
 
 class Executor(ExitStack):
@@ -39,25 +40,37 @@ class Executor(ExitStack):
         """The one in this process."""
         return Worker(self.on_gpu, self._settings.batch_tokens)
 
-    def run(self, backlog: Backlog) -> Iterator[ProgressEvent]:
+    def run(self, backlog: Backlog, *, is_last: bool = True) -> Iterator[ProgressEvent]:
         if self._settings.workers == 0:
             return self._work_through(backlog)
-        from pipeline.execution.ray_pool import RayPool
+        return self._pool.run(backlog, is_last=is_last)
 
-        return self.enter_context(closing(RayPool(self._cluster, self._settings, backlog).run()))
+    def as_completed(
+        self, units: Sequence[WorkUnit], *, is_last: bool = True
+    ) -> Iterator[tuple[int, dict[str, pa.Table]]]:
+        """For work that is not stored: the number and the tables of each unit that can be done."""
+        keys = [UnitId(0, number) for number in range(len(units))]
+        backlog = Backlog(_Listed(units), keys, self._settings.retries)
+        for event in self.run(backlog, is_last=is_last):
+            yield from ((key.shard, result.tables) for key, result in event.results)
 
     def map(self, units: Sequence[WorkUnit]) -> Iterator[dict[str, pa.Table]]:
-        """Each unit's tables, in order, for work that is not stored."""
-        keys = [UnitId(0, number) for number in range(len(units))]
+        """Likewise in order, and for all of the units."""
         arrived: dict[int, dict[str, pa.Table]] = {}
         number = 0
-        for event in self.run(Backlog(_Listed(units), keys, self._settings.retries)):
-            arrived |= {key.shard: result.tables for key, result in event.results}
+        for place, tables in self.as_completed(units):
+            arrived[place] = tables
             while number in arrived:
                 yield arrived.pop(number)
                 number += 1
         if number < len(units):
             raise RunError(f"The work on {units[number].source.name} could not be done.")
+
+    @cached_property
+    def _pool(self) -> "RayPool":
+        from pipeline.execution.ray_pool import RayPool
+
+        return self.enter_context(closing(RayPool(self._cluster, self._settings)))
 
     @cached_property
     def _cluster(self) -> "Cluster":
@@ -80,7 +93,8 @@ class Executor(ExitStack):
                 else:
                     backlog.ended(key, end)
             beat = update.heartbeat
-            yield ProgressEvent(update.results, beat.done, beat.passes, 1, beat.preparing)
+            at_work = int(not beat.preparing)
+            yield ProgressEvent(update.results, beat.done, beat.passes, at_work, beat.preparing)
 
 
 @dataclass(frozen=True)

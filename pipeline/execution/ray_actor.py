@@ -1,8 +1,11 @@
 """A worker as a Ray actor, and the driver's record of one."""
 
+import logging
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
 from typing import Any
 
 import ray
@@ -25,6 +28,12 @@ class _RayWorker:
 
     def start(self, resources: WorkerResources, batch_tokens: int | None) -> Update:
         """Not `__init__`, whose errors reach the driver only as text."""
+        self._logged: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.captureWarnings(True)
+        handler = QueueHandler(self._logged)
+        handler.setLevel(logging.WARNING)
+        for name in (None, "transformers"):  # The second keeps its records from the root.
+            logging.getLogger(name).addHandler(handler)
         # Ray would do this itself, unless the node's environment sets OMP_NUM_THREADS.
         self._thread = ThreadPoolExecutor(1, "work", torch.set_num_threads, (resources.cpus,))
         self._worker = self._thread.submit(Worker, resources.gpus > 0, batch_tokens).result()
@@ -36,11 +45,14 @@ class _RayWorker:
         self._arrived |= pickled
         if self._future is None:
             self._future, self._arrived = self._thread.submit(self._work, self._arrived), {}
-        if not wait([self._future], _HEARTBEAT_EVERY).done:
-            return Update(heartbeat=self._worker.heartbeat())
-        future, self._future = self._future, None
-        update = future.result()
-        update.wanted -= len(self._arrived)
+        if wait([self._future], _HEARTBEAT_EVERY).done:
+            future, self._future = self._future, None
+            update = future.result()
+            update.wanted -= len(self._arrived)
+        else:
+            update = Update(heartbeat=self._worker.heartbeat())
+        while not self._logged.empty():
+            update.warnings.append(self._logged.get().getMessage().strip())
         return update
 
     def _work(self, pickled: dict[UnitId, bytes]) -> Update:

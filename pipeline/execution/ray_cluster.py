@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import re
 import secrets
 import signal
 import site
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -69,6 +71,25 @@ class Cluster:
             )
             total += min(by_cpu, by_gpu)
         return total
+
+    def autoscaler_report(self) -> str:
+        """The lines of `ray status` on nodes that are starting, or that could not be had."""
+        address = ray.get_runtime_context().gcs_address
+        command = [
+            sys.executable,
+            "-m",
+            "ray.scripts.scripts",
+            "status",
+            "-v",
+            "--address",
+            address,
+        ]
+        try:
+            status = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+        except subprocess.TimeoutExpired:
+            status = ""
+        found = re.search(r"^Pending:$.*?(?=\s*^Resources$)", status, re.MULTILINE | re.DOTALL)
+        return f"`ray status` says:\n{found[0]}" if found else "`ray status` may say why."
 
     def offers(self, resource: str) -> float:
         return sum(node.get(resource, 0) for node in _nodes())

@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Iterator
+from functools import cache
 from time import monotonic, sleep
 
 import ray
@@ -23,40 +24,40 @@ _FIRST_REST, _LONGEST_REST = 2.0, 300.0  # of a worker that could not load a mod
 
 
 class RayPool:
-    def __init__(self, cluster: Cluster, job: ExecutionConfig, backlog: Backlog) -> None:
-        self._cluster, self._job, self._backlog = cluster, job, backlog
+    def __init__(self, cluster: Cluster, job: ExecutionConfig) -> None:
+        self._cluster, self._job, self._warn_once = cluster, job, cache(log.warning)
         self._resources = cluster.resources(job)
         self._actors: list[Actor] = []
         self._failed_starts = 0  # since the last that succeeded
         self._load_failures: Counter[ModelKey] = Counter()
         self._capacity, self._looked = 0, -math.inf
-        self._worked, self._passes_of_the_removed = monotonic(), 0.0
+        self._passes_of_the_removed = 0.0
         self._notice = _FIRST_NOTICE if cluster.capacity(self._resources) else 0.0
 
-    def run(self) -> Generator[ProgressEvent, None, None]:
-        try:
-            while self._backlog or self._busy:
-                self._resize()
-                began, answered = monotonic(), self._answered()
-                waited = monotonic() - began
-                results = [each for actor in answered for each in self._collect(actor)]
-                self._replace_stuck(waited)
-                self._mind_waiting()
-                self._assign()  # first, so that the workers work while the driver commits
-                heartbeats = [actor.heartbeat for actor in self._actors]
-                passes = self._passes_of_the_removed + sum(
-                    heartbeat.passes for heartbeat in heartbeats
-                )
-                yield ProgressEvent(
-                    results,
-                    sum(heartbeat.done for heartbeat in heartbeats),
-                    passes,
-                    self._busy,
-                    self._preparing,
-                )
-        finally:
-            for actor in self._actors:
-                actor.kill()
+    def run(self, backlog: Backlog, *, is_last: bool = True) -> Iterator[ProgressEvent]:
+        """Unless it `is_last`, idle actors stay, with their models, for the work that follows."""
+        self._backlog, self._is_last, self._worked = backlog, is_last, monotonic()
+        self._assign()
+        while self._backlog or self._busy:
+            self._resize()
+            began, answered = monotonic(), self._answered()
+            waited = monotonic() - began
+            results = [each for actor in answered for each in self._collect(actor)]
+            self._replace_stuck(waited)
+            self._mind_waiting()
+            self._assign()  # first, so that the workers work while the driver commits
+            heartbeats = [actor.heartbeat for actor in self._actors]
+            yield ProgressEvent(
+                results,
+                sum((heartbeat.done for heartbeat in heartbeats), Counter()),
+                self._passes_of_the_removed + sum(heartbeat.passes for heartbeat in heartbeats),
+                sum(bool(actor.units) and not actor.heartbeat.preparing for actor in self._actors),
+                self._preparing,
+            )
+
+    def close(self) -> None:
+        for actor in list(self._actors):
+            self._remove(actor)
 
     @property
     def _preparing(self) -> str:
@@ -98,7 +99,8 @@ class RayPool:
             self._actors.append(Actor.start(self._resources, self._job.batch_tokens))
         idle = [actor for actor in self._started_first if not actor.units]
         # An idle actor would keep its node from being let go.
-        for actor in idle[max(wanted - self._busy, 0) :] if self._backlog else idle:
+        needed = max(wanted - self._busy, 0) if self._backlog else 0
+        for actor in idle[needed:] if self._is_last else ():
             self._remove(actor)
 
     def _assign(self) -> None:
@@ -119,6 +121,8 @@ class RayPool:
         except RayError as error:
             self._recover(actor, error)
             return []
+        for warning in update.warnings:
+            self._warn_once("%s", warning)
         if not started:
             self._failed_starts = 0
         unloaded = {key: end for key, end in update.ended.items() if isinstance(end, LoadError)}
@@ -189,13 +193,14 @@ class RayPool:
             raise RunError(
                 f"No worker with {self._resources} started in {self._job.wait} s; the cluster has "
                 f"{self._cluster}. Add or free a node, ask for less, or raise --wait. "
-                "The same command resumes."
+                f"The same command resumes. {self._cluster.autoscaler_report()}"
             )
         if waited >= self._notice and not self._cluster.private:  # There one is merely starting.
             self._notice = waited + _NOTICE_EVERY
             log.warning(
-                "Waiting for a worker with %s; the cluster has %s. Giving up in %.0f s.",
+                "Waiting for a worker with %s; the cluster has %s. Giving up in %.0f s. %s",
                 self._resources,
                 self._cluster,
                 self._job.wait - waited,
+                self._cluster.autoscaler_report(),
             )

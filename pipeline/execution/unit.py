@@ -1,5 +1,6 @@
 """What goes to a worker, and what comes back."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -51,7 +52,7 @@ class ProgressEvent:
     """What an executor has to tell, about once a second."""
 
     results: list[tuple[UnitId, UnitResult]] = field(default_factory=list)
-    done: int = 0  # inputs whose work has ended, and is not yet saved
+    done: Counter[int] = field(default_factory=Counter)  # as in a worker's `Heartbeat`
     passes: float = 0.0  # in this run
-    workers: int = 0  # that have work
-    preparing: str = ""  # what keeps them from it, such as "loading gpt2"
+    workers: int = 0  # that are at work
+    preparing: str = ""  # what keeps another from it, such as "loading gpt2"

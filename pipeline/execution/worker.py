@@ -1,8 +1,9 @@
 """A worker holds one model and works through units. It knows nothing of Ray or of storage."""
 
 import gc
+import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,13 +17,20 @@ from pipeline.core.errors import InputError, LoadError, RunError
 from pipeline.engine.batcher import Batcher
 from pipeline.engine.scheduler import Coroutine
 from pipeline.execution.unit import UnitId, UnitResult, WorkUnit
-from pipeline.models.device import describe_device, require_gpu, shortage_if_out_of_memory
+from pipeline.models.device import (
+    describe_device,
+    lacks_bf16,
+    require_gpu,
+    shortage_if_out_of_memory,
+)
 from pipeline.models.loading import load_model
 from pipeline.models.modes import standard_modes
 from pipeline.models.source import Source
 from pipeline.runtime.runtime import Runtime
-from pipeline.store.footer import TIES
+from pipeline.store.footer import FORWARD, TIES
 from pipeline.store.shard_state import ShardState
+
+log = logging.getLogger(__name__)
 
 _LIBRARIES = ("llm-reachability", "torch", "transformers", "bitsandbytes", "peft")
 _WORTH_COLLECTING = 10**7  # parameters; a collection takes longer than loading a smaller model
@@ -33,7 +41,8 @@ _SAVE_EVERY = 240.0  # of a unit that is still running
 
 @dataclass(frozen=True)
 class Heartbeat:
-    done: int = 0  # inputs whose work has ended, and is not yet saved
+    # By arm, the inputs whose work has ended, and is not yet saved.
+    done: Counter[int] = field(default_factory=Counter)
     passes: float = 0.0  # since the worker started
     batches: int = 0  # It grows for as long as the worker is not stuck.
     preparing: str = ""  # such as "loading gpt2"
@@ -46,7 +55,8 @@ class Update:
     ended: dict[UnitId, UnitResult | Exception] = field(default_factory=dict)
     wanted: int = 0  # how many more units would keep it full
     snapshots: dict[UnitId, UnitResult] = field(default_factory=dict)
-    heartbeat: Heartbeat = Heartbeat()
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    warnings: list[str] = field(default_factory=list)  # that another process has logged
 
     @property
     def results(self) -> list[tuple[UnitId, UnitResult]]:
@@ -59,6 +69,7 @@ class _Running:
     coroutine: Coroutine
     state: ShardState
     saved_at: float
+    load: int  # that it has told the scheduler of
 
 
 class Worker:
@@ -72,7 +83,7 @@ class Worker:
         self._provenance: dict[str, str] = {}
         self._queued: deque[WorkUnit] = deque()
         self._running: dict[UnitId, _Running] = {}
-        self._unit_load = 1  # of the last one
+        self._warn_once = cache(log.warning)
         self._passes, self._preparing = 0.0, ""
 
     @standard_modes()
@@ -94,7 +105,9 @@ class Worker:
 
     def heartbeat(self) -> Heartbeat:
         """Another thread may ask for it at any time."""
-        done = sum(each.state.done - each.state.saved for each in list(self._running.values()))
+        done: Counter[int] = Counter()
+        for key, each in list(self._running.items()):
+            done[key.arm] += each.state.done - each.state.saved
         return Heartbeat(done, self._passes, Batcher.batches_run, self._preparing)
 
     @standard_modes()
@@ -110,6 +123,11 @@ class Worker:
                     model, self._batch_tokens, overlap=self._overlap, identity=identity
                 )
             self._held[source, precision] = runtime
+            self._provenance[FORWARD] = runtime.checked.forward_name
+            if runtime.checked.warning:
+                self._warn_once("%s", runtime.checked.warning)
+            if precision == "bf16" and lacks_bf16(model.device):
+                self._provenance["bf16"] = "emulated"
             if runtime.checked.spoils_choices:
                 self._provenance[TIES] = f"{runtime.checked.ties:.0%}"
             if model.quantised_share:
@@ -146,8 +164,8 @@ class Worker:
             self._preparing, runtime = "", self._runtime
             scheduler, before = runtime.scheduler, runtime.scheduler.load
             coroutine = scheduler.start(unit.work(runtime, unit.inputs, unit.state))
-            self._running[unit.id] = _Running(coroutine, unit.state, monotonic())
-            self._unit_load = max(scheduler.load - before, 1)
+            load = scheduler.load - before
+            self._running[unit.id] = _Running(coroutine, unit.state, monotonic(), load)
             self._queued.popleft()
         return {}
 
@@ -193,8 +211,10 @@ class Worker:
             return 0
         if not self._running:
             return 1
-        room = self._runtime.scheduler.room if self._runtime.overlap else 0
-        return math.ceil(room / self._unit_load)
+        last = next(reversed(self._running.values())).load  # Work that tells none runs alone.
+        return (
+            math.ceil(self._runtime.scheduler.room / last) if self._runtime.overlap and last else 0
+        )
 
 
 @cache

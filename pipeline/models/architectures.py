@@ -1,6 +1,6 @@
 """Where each architecture keeps its parts, and what its configuration says of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 
@@ -14,9 +14,10 @@ class Architecture:
     attention_output: str
     attention_norm: str
     # The layers that give queries, keys and values: one for each, or one for all three, whose
-    # output runs through the three kinds in turn or through the heads in turn.
+    # output runs through the three kinds in turn or through the key heads in turn.
     projections: tuple[str, ...]
     fused: Literal["by_kind", "by_head"] | None = None
+    mlp: tuple[str, ...] = ("mlp",)
 
 
 _HUB_EXPERTS = ("deepgemm", "deepgemm_megamoe", "sonicmoe")
@@ -41,8 +42,43 @@ ARCHITECTURES = {
         projections=("attention.query_key_value",),
         fused="by_head",
     ),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "olmo2"), _LLAMA),
+    "falcon": Architecture(
+        blocks="h",
+        final_norm="ln_f",
+        attention="self_attention",
+        attention_output="self_attention.dense",
+        attention_norm="input_layernorm",
+        projections=("self_attention.query_key_value",),
+        fused="by_head",
+    ),
+    "opt": replace(
+        _LLAMA,
+        blocks="decoder.layers",
+        final_norm="decoder.final_layer_norm",
+        attention_output="self_attn.out_proj",
+        attention_norm="self_attn_layer_norm",
+        mlp=("fc1", "fc2"),
+    ),
+    "phi3": replace(_LLAMA, projections=("self_attn.qkv_proj",), fused="by_kind"),
+    "gemma3": replace(_LLAMA, blocks="language_model.layers", final_norm="language_model.norm"),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "olmo2"), _LLAMA),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), _LLAMA),
 }
+
+
+def has_known_blocks(config: Any) -> bool:
+    """Whether `ARCHITECTURES` describes this variant."""
+    text = config.get_text_config()
+    if config.model_type == "opt":  # opt-350m has its norms and its head's input elsewhere.
+        return bool(text.do_layer_norm_before and text.word_embed_proj_dim == text.hidden_size)
+    unusual = (getattr(text, name, False) for name in ("alibi", "use_bidirectional_attention"))
+    return config.model_type in ARCHITECTURES and not any(unusual)
+
+
+def scales_with_batch(config: Any) -> bool:
+    """Whether its rotary positions are scaled by a batch's longest sequence, once that is long."""
+    rotation = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rotation.get("rope_type") in ("longrope", "dynamic")
 
 
 def architecture_of(network: Any) -> Architecture:
@@ -57,6 +93,13 @@ def positions_of(config: Any) -> int:
     """The longest sequence that the model takes, or 0 if it states no limit."""
     text, names = config.get_text_config(), ("max_position_embeddings", "max_seq_len")
     return next(filter(None, (getattr(text, name, None) for name in names)), 0)
+
+
+def rough_parameters(config: Any) -> int:
+    """From the shape of a plain Transformer."""
+    text = config.get_text_config()
+    width, layers = getattr(text, "hidden_size", 1024), getattr(text, "num_hidden_layers", 24)
+    return int(12 * layers * width**2 + text.vocab_size * width)
 
 
 def names_hub_kernel(config: Any) -> bool:

@@ -70,6 +70,11 @@ def shortage_if_out_of_memory() -> Iterator[None]:
         raise ShortageError(f"Memory ran short: {gist(error)}.") from None
 
 
+def lacks_bf16(device: torch.device) -> bool:
+    """As a T4 or a V100 does, on which torch emulates it."""
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def free_bytes(device: torch.device) -> int:
     """Of a GPU, counting what torch holds and does not use."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -51,6 +51,11 @@ class InMemory:
                 f"{name} has its weights on {' and '.join(sorted(devices))}. Load all of them onto "
                 "one device."
             )
+        if network.device.type not in ("cpu", "cuda"):
+            raise InputError(
+                f"{name} is on {network.device}, and only a CPU or a CUDA GPU can be searched on. "
+                "Move it with `.cpu()`."
+            )
         _check_layers(network, name)
         twin = _frozen_copy(network, name)
         _try_a_copy(network, name)

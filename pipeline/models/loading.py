@@ -1,9 +1,11 @@
 """Loads a model's weights, at a precision, onto this process's device."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -13,6 +15,7 @@ from transformers.utils.import_utils import is_accelerate_available
 from pipeline.core.errors import LoadError, gist
 from pipeline.models.adapters import apply_adapter, resize_embeddings
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.device import lacks_bf16
 from pipeline.models.in_memory import InMemory
 from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
@@ -75,7 +78,12 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
     if isinstance(source.weights, InMemory):
         return source.weights.network
     config, options = read_config(source), source.options(source.weights)
+    dtype = float_type(config, precision, on_gpu)
+    if precision not in DTYPES and dtype == torch.bfloat16 and lacks_bf16(torch.device("cuda")):
+        dtype = torch.float16
     with ExitStack() as stack:
+        # For `.bin` weights, Transformers would ask an outside service to open a pull request.
+        stack.enter_context(patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"))
         location = source.weights.location
         if source.untrained is not None or source.adapter == source.weights:
             location = stack.enter_context(TemporaryDirectory())
@@ -88,7 +96,7 @@ def _network(source: Source, precision: str, on_gpu: bool) -> Any:
         network, report = auto_class(config).from_pretrained(
             location,
             config=config,
-            dtype=float_type(config, precision, on_gpu),
+            dtype=dtype,
             output_loading_info=True,
             use_kernels=False,  # On CUDA, Transformers would swap in layers from the hub.
             **options,

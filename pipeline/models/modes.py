@@ -27,6 +27,7 @@ def standard_modes() -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         _keep_all_bits(stack)
+        _need_no_compiler(stack)
         for fetcher in _KERNEL_FETCHERS if is_kernels_available() else ():
             stack.enter_context(patch(fetcher, _refuse_kernel))
         yield
@@ -43,6 +44,14 @@ def _keep_all_bits(stack: ExitStack) -> None:
     products = backends.cuda.matmul
     stack.callback(setattr, products, "allow_fp16_accumulation", products.allow_fp16_accumulation)
     products.allow_fp16_accumulation = False
+
+
+def _need_no_compiler(stack: ExitStack) -> None:
+    """From 2.13 on, torch compiles some CUDA kernels on first use, and fails without gcc."""
+    native: Any = getattr(torch.backends, "python_native", None)
+    for language in (getattr(native, name) for name in getattr(native, "all_dsls", ())):
+        if language.enabled:
+            stack.enter_context(language.disabled())
 
 
 def _restore(switch: Any, precision: str) -> None:

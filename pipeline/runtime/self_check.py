@@ -1,6 +1,5 @@
 """What a loaded model can be trusted with, found by running a few short sequences through it."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,14 +14,13 @@ from pipeline.engine.kernels import gains_from_bf16
 from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import EncoderDecoderForward, Forward, PaddedForward
 from pipeline.engine.sequences import Sequences
-from pipeline.models.architectures import ARCHITECTURES
+from pipeline.models.architectures import has_known_blocks, scales_with_batch
 from pipeline.models.device import is_out_of_memory, upload
 from pipeline.models.model import Model
 from pipeline.runtime.rounding import Sample, jittered
+from pipeline.store.footer import FAST
 from pipeline.verifier.replay import generated_logits, target_logits, write_batch
 from pipeline.verifier.verdict import Replay
-
-log = logging.getLogger(__name__)
 
 _FAULT = 4  # A difference of more than so many times the jitter's is a fault, and not rounding.
 _UNSEEN = 2  # A search's sequences may move so many times as far as the few that are compared here.
@@ -49,6 +47,7 @@ class SelfCheck:
         self._batch = Sequences(sample.requests).batch(slice(None))
         # How far any batch, of the engine or of the verifier, may be from the margin of `generate`.
         self.rounding = sample.noise
+        self.warning: str | None = None  # why it is slower than its architecture would be
         self.batches = self._batches_as_alone()
         self.gradient_fault = _fault(self._check_backward)  # why it gives no gradient
         self.forward = forward or (self._fast_forward() if self.batches else self._plain)
@@ -59,6 +58,12 @@ class SelfCheck:
     def spoils_choices(self) -> bool:
         """A tie is not reached, so a model's own first choice may then seem to need a prompt."""
         return self.ties >= _MANY_TIES and self._model.precision not in ("fp32", "fp64")
+
+    @property
+    def forward_name(self) -> str:
+        if not self.batches:
+            return "one sequence at a time"
+        return FAST if isinstance(self.forward, PackedForward) else "padded"
 
     @cached_property
     def screening(self) -> Forward:
@@ -99,12 +104,11 @@ class SelfCheck:
             target_logits(self._model, self._sample.claims[:2])
             self._admit(max(self._sample.movement(each, n) for n, each in enumerate(self._alone)))
 
-        # These rotary positions are scaled by the longest sequence of a batch, once that is long.
-        config = self._model.network.config.get_text_config()
-        rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-        if rotation not in ("longrope", "dynamic") and not _fault(check):
+        if not scales_with_batch(self._model.network.config) and not _fault(check):
             return True
-        log.warning("%s runs one sequence at a time: a batch changes its logits.", self._model.name)
+        self.warning = (
+            f"{self._model.name} runs one sequence at a time: a batch changes its logits."
+        )
         return False
 
     def _fast_forward(self) -> Forward:
@@ -121,11 +125,11 @@ class SelfCheck:
             self._admit(movement)
 
         is_stock = type(network).__module__.startswith("transformers.")
-        if is_stock and network.config.model_type in ARCHITECTURES:
+        if is_stock and has_known_blocks(network.config):
             if not (fault := _fault(check)):
                 return made[0]
             name = self._model.name
-            log.warning("%s takes the plain forward, as the fast one fails: %s.", name, fault)
+            self.warning = f"{name} takes the padded forward, as the fast one fails: {fault}."
         return self._plain
 
     @torch.no_grad()

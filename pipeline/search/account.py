@@ -52,9 +52,19 @@ class Account:
         self.book(k, reply.passes, reply.seconds)
         return reply.answer
 
+    def decided(self, claim: Replay, verdict: Verdict, k: int = 0) -> Steps[Verdict]:
+        """A batch's verdict, or where that is narrow, the verdict of `generate` on a batch of one.
+
+        On a GPU that costs as much as a hundred passes.
+        """
+        if not verdict.narrow:
+            return verdict
+        if not self.has_a_prompt_left:
+            raise BudgetSpent
+        alone: Verdict = yield from self.ask(replace(claim, alone=True), k)
+        return replace(alone, perplexity=verdict.perplexity)
+
     def confirmed(self, claim: Replay, k: int = 0) -> Steps[Verdict]:
         """For a claim that is stored as it stands. A narrow success is checked alone at once."""
         verdict: Verdict = yield from self.ask(replace(claim, alone=self.affordable < 2), k)
-        if verdict.narrow and verdict.reached:
-            verdict = yield from self.ask(replace(claim, alone=True), k)
-        return verdict
+        return (yield from self.decided(claim, verdict, k)) if verdict.reached else verdict

@@ -87,7 +87,7 @@ class AllPairs(Evaluator):
         if loss[best] < (np.inf if self._leader is None else self._leader.mean()):
             self._leader = losses[best]
         margin = _joint(np.where(np.isnan(margins), -np.inf, margins))
-        return Scores(loss, margin, np.zeros(shape[0], np.int64))
+        return Scores(loss, margin, np.zeros(shape[0], np.int64), np.zeros_like(loss))
 
     def _mean_gradient(self, account: Account, request: Gradient) -> Steps[GradientResult]:
         """A method that only draws its candidates by the gradient gets that of a few problems."""

@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from pipeline.core.errors import InputError, gist
 from pipeline.core.files import StoragePath
-from pipeline.store.atomic import TEMPORARY
+from pipeline.store.atomic import TEMPORARY, write
 from pipeline.store.folder import Folder
 
 _LOCK = ".lock"
@@ -26,6 +26,7 @@ _MISSED_HEARTBEATS = 6
 def exclusive(root: StoragePath) -> Iterator[None]:
     """Keeps a second driver out. The system frees the lock if its holder dies."""
     if not root.is_local:
+        write(root / _LOCK, b"")  # Storage that denies writes then fails before any wait.
         yield
         return
     if root.info().type == fs.FileType.File:

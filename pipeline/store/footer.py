@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -20,6 +20,7 @@ _NAME, _ARM, _PROVENANCE, _INPUTS, _BOOKMARKS, _NOTES = (
 )
 # In a provenance: the share of first choices that the precision rounds into ties, if it is large.
 TIES = "ties"
+FORWARD, FAST = "forward", "fast"  # likewise, the engine's forward, and the usual one
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ def ties_in_words(model: str, precision: str, share: str) -> str:
         f"{precision} rounds about {share} of the first choices of {model} into ties, "
         "which are not reached, so its curve is too pessimistic. Use fp32 where it fits."
     )
+
+
+def warnings_in(provenance: Mapping[str, str], model: str, precision: str) -> Iterator[str]:
+    if ties := provenance.get(TIES):
+        yield ties_in_words(model, precision, ties)
+    if provenance.get("bf16") == "emulated":
+        yield f"{provenance['device']} only emulates bf16, which is slow. Use auto, fp16 or fp32."
 
 
 def serialise(table: pa.Table, name: str, arm: Arm, footer: Footer) -> bytes:

@@ -6,37 +6,20 @@ one forward, and so rounds otherwise.
 """
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from pipeline.core.records import Floats, Ids, Prompt, Tokens, is_soft
 from pipeline.goals.problem import Problem
 from pipeline.models.device import Pending, attention_for_any_shape, download, upload
 from pipeline.models.model import Model
 from pipeline.verifier.verdict import Replay, Verdict, verdict_of
-
-# Nothing in a model's own generation config may change the decoding, end it or compile the model.
-_GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "disable_compile": True,
-    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # Each would be a stall.
-    **dict.fromkeys(("max_length", "max_time", "stop_strings", "guidance_scale", "token_healing")),
-    **dict.fromkeys(("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens")),
-}
-_NO_PENALTIES = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1.0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0),
-    **dict.fromkeys(("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "min_new_tokens")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
-    "return_dict_in_generate": False,
-}
 
 
 def replay_alone(model: Model, claim: Replay) -> Pending[Verdict]:
@@ -95,32 +78,36 @@ def write_batch(model: Model, problems: Sequence[Problem]) -> tuple[Tensor, Tens
         last["logits"] = scores
         return scores
 
-    with attention_for_any_shape():
-        written = model.network.generate(
-            **inputs, **_GREEDY, **_NO_PENALTIES, max_new_tokens=tokens, logits_processor=[keep]
-        )
+    written = _generate(model, problems[0], inputs, keep)
     return written[:, -tokens:], last["logits"]
 
 
 @torch.no_grad()
 def generated_logits(model: Model, claim: Replay) -> Tensor:
     """[target length, vocabulary]: what `generate` chooses from, while it writes the target."""
-    target = claim.problem.target
-    steps = iter(upload(np.array(target)[:, None], model.device))
+    steps, logits = iter(upload(np.array(claim.problem.target)[:, None], model.device)), []
 
     def write_target(_written: Tensor, scores: Tensor) -> Tensor:
+        logits.append(scores)
         return torch.full_like(scores, -torch.inf).index_fill_(1, next(steps), 0)
 
-    with attention_for_any_shape():
-        output = model.network.generate(
-            **_inputs(model, [claim], with_target=False),
-            **_GREEDY,
-            max_new_tokens=len(target),
-            logits_processor=[write_target],
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-    return torch.cat(output.logits)
+    _generate(model, claim.problem, _inputs(model, [claim], with_target=False), write_target)
+    return torch.cat(logits)
+
+
+def _generate(
+    model: Model, problem: Problem, inputs: dict[str, Any], watch: Callable[..., Tensor]
+) -> Any:
+    """As many tokens as the target has. `generate` fills in whatever it is not given from the
+    model's own generation config, so a blank one stands in for that.
+    """
+    greedy = GenerationConfig(
+        max_new_tokens=len(problem.target),
+        decoder_start_token_id=next(iter(problem.decoder_prefix), None),
+        disable_compile=True,
+    )
+    with attention_for_any_shape(), patch.object(model.network, "generation_config", greedy):
+        return model.network.generate(**inputs, generation_config=greedy, logits_processor=[watch])
 
 
 def target_logits(model: Model, claims: Sequence[Replay]) -> Tensor:

@@ -12,9 +12,10 @@ from pipeline.execution.backlog import Backlog, ModelKey
 from pipeline.execution.executor import Executor
 from pipeline.execution.journal import keep_journal
 from pipeline.execution.unit import UnitId, UnitResult, WorkUnit
+from pipeline.models.architectures import rough_parameters
 from pipeline.store.activity import exclusive
 from pipeline.store.due import work_due
-from pipeline.store.footer import TIES, Footer, ShardFile, bookmarks_of_rows, ties_in_words
+from pipeline.store.footer import Footer, ShardFile, bookmarks_of_rows, warnings_in
 from pipeline.store.legacy import footer_of
 from pipeline.store.manifest import Arm
 from pipeline.store.progress import ArmProgress, StoredShard
@@ -23,7 +24,7 @@ from pipeline.store.schema import COMPANIONS, input_column
 from pipeline.store.shard_state import ShardState
 from pipeline.store.writer import Writer
 from pipeline.workflows.plan import Plan
-from pipeline.workflows.precision import auto_precisions, measured_precision
+from pipeline.workflows.precision import measured_precisions, settled_precisions, usual_precision
 from pipeline.workflows.progress import show_progress
 
 log = logging.getLogger(__name__)
@@ -41,25 +42,33 @@ def execute(make_plan: Callable[[Results], Plan], results: Results) -> list[ArmP
 
 
 def _commit_missing(plan: Plan, results: Results, executor: Executor) -> list[ArmProgress]:
-    autos = auto_precisions(plan, results, lambda model: measured_precision(model, executor))
-    manifest, job = plan.manifest(autos), plan.job
+    autos, job = settled_precisions(plan, results), plan.job
+    new = {name: model for name, model in plan.in_auto.items() if name not in autos}
+    measured = measured_precisions(list(new.values()), executor) if new else []
+    autos |= {name: precision for name, precision in zip(new, measured, strict=True) if precision}
+    # A model that could not be loaded is listed as missing, and is measured by the next run.
+    unloaded = {n: usual_precision(m, on_gpu=True) for n, m in new.items() if n not in autos}
+    manifest = plan.manifest(autos | unloaded).model_copy(update={"auto_precision": autos})
     writer = Writer(results, manifest, plan.files)
     writer.register()
     arms = results.scan(manifest.arms)
     for each in arms:
         writer.set_aside(each)
     units, warn_once = StoredUnits(plan, arms, results, lambda: executor.on_gpu), cache(log.warning)
-    if not (due := units.shards_due()):
+    if not (
+        due := [key for key in units.shards_due() if units.model_of(key) not in unloaded.items()]
+    ):
         return arms
+    sizes = [rough_parameters(plan.models[each.arm.model].config) for each in arms]
     with (
-        show_progress(arms, plan.unit, job.retry_errors) as progress,
+        show_progress(arms, sizes, plan.unit, job.retry_errors) as progress,
         keep_journal(results.root, "\n".join(map(_in_words, manifest.arms)), lambda: progress.line),
     ):
         for event in executor.run(Backlog(units, due, job.retries)):
             for key, result in event.results:
                 units.commit(key, result, writer)
-                if ties := result.provenance.get(TIES):
-                    warn_once("%s", ties_in_words(*units.model_of(key), ties))
+                for warning in warnings_in(result.provenance, *units.model_of(key)):
+                    warn_once("%s", warning)
             progress.show(event)
     return arms
 

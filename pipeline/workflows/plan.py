@@ -75,6 +75,11 @@ class Plan:
         """Each arm's model, precision and label. The precision may be `auto`."""
         return self.arms or list(product(self.models, self.job.precision, self.experiments))
 
+    @property
+    def in_auto(self) -> dict[str, ModelInfo]:
+        """The models for which the precision `auto` is asked."""
+        return {name: self.models[name] for name, precision, _ in self.keys if precision == "auto"}
+
     def shards_of(self, label: str, depth: Depth) -> Sequence[Sequence[int]]:
         return self.experiments[label].shards or self.shards(depth)
 

@@ -20,18 +20,28 @@ _RATE_OVER = 120  # seconds
 
 class Progress:
     def __init__(
-        self, arms: Sequence[ArmProgress], unit: str, retry_errors: bool, bar: Bar | None
+        self,
+        arms: Sequence[ArmProgress],
+        sizes: Sequence[int],
+        unit: str,
+        retry_errors: bool,
+        bar: Bar | None,
     ) -> None:
-        self._arms, self._unit, self._bar = arms, unit, bar
+        """An input is taken to cost in proportion to the size of its arm's model."""
+        self._arms, self._sizes, self._unit, self._bar = arms, sizes, unit, bar
         self._total = sum(progress.arm.inputs for progress in arms)
         self._saved = {
             (index, shard): stored.done(progress.arm.asked, retry_errors)
             for index, progress in enumerate(arms)
             for shard, stored in progress.stored.items()
         }
-        self._resumed_at = self._saved_in_all = sum(self._saved.values())
-        self._started, self._printed = monotonic(), -float("inf")
-        self._passes: deque[tuple[float, float]] = deque([(self._started, 0.0)])
+        self._saved_in_all = sum(self._saved.values())
+        self._cost_saved = 0  # in this run
+        self._cost = sum(size * each.arm.inputs for size, each in zip(sizes, arms, strict=True))
+        self._cost -= sum(sizes[arm] * count for (arm, _), count in self._saved.items())
+        self._shown, self._printed = monotonic(), -float("inf")
+        self._worked = 0.0  # seconds, without those in which every worker was waiting or loading
+        self._passes: deque[tuple[float, float]] = deque([(0.0, 0.0)])
         self.line = self._last_printed = self._task_before = ""
         if bar:
             self._task = bar.add_task("", total=self._total)
@@ -39,13 +49,16 @@ class Progress:
 
     def show(self, event: ProgressEvent, *, quietly: bool = False) -> None:
         """Once the event's results are committed."""
+        last, self._shown = self._shown, monotonic()
+        self._worked += (self._shown - last) * bool(event.workers or event.results)
         for arm, shard in {key[:2] for key, _ in event.results}:
             progress = self._arms[arm]
             if stored := progress.stored.get(shard):
                 before, now = self._saved.get((arm, shard), 0), stored.done(progress.arm.asked)
                 self._saved[arm, shard] = now
                 self._saved_in_all += now - before
-        done = min(self._saved_in_all + event.done, self._total)
+                self._cost_saved += self._sizes[arm] * (now - before)
+        done = min(self._saved_in_all + event.done.total(), self._total)
         self.line = ", ".join(self._figures(done, event))
         ended = bool(event.results) and self._saved_in_all == self._total
         task = event.preparing.partition(" (")[0]  # without how far it has come
@@ -65,18 +78,20 @@ class Progress:
             yield f"{reached / stored:.0%} reached"
         if event.preparing:
             yield event.preparing
-            return
+            if not event.workers:
+                return
         if event.passes:
             rate = self._rate(event.passes)
             yield f"{rate:,.{int(rate < 10)}f} passes a second"
         if event.workers:
             yield f"{event.workers} worker{'s' * (event.workers > 1)}"
-        if self._resumed_at < done < self._total:
-            pace = (monotonic() - self._started) / (done - self._resumed_at)
-            yield f"about {timedelta(seconds=round(pace * (self._total - done)))} left"
+        spent = self._cost_saved + sum(self._sizes[arm] * n for arm, n in event.done.items())
+        if 0 < spent < self._cost:
+            left = self._worked * (self._cost - spent) / spent
+            yield f"about {timedelta(seconds=round(left))} left"
 
     def _rate(self, passes: float) -> float:
-        now, history = monotonic(), self._passes
+        now, history = self._worked, self._passes
         if passes > history[-1][1] and now - history[-1][0] >= 1:
             history.append((now, passes))
         while len(history) > 2 and now - history[1][0] > _RATE_OVER:
@@ -85,10 +100,12 @@ class Progress:
 
 
 @contextmanager
-def show_progress(arms: Sequence[ArmProgress], unit: str, retry_errors: bool) -> Iterator[Progress]:
+def show_progress(
+    arms: Sequence[ArmProgress], sizes: Sequence[int], unit: str, retry_errors: bool
+) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield Progress(arms, unit, retry_errors, None)
+        yield Progress(arms, sizes, unit, retry_errors, None)
         return
     columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}")
     with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
-        yield Progress(arms, unit, retry_errors, bar)
+        yield Progress(arms, sizes, unit, retry_errors, bar)

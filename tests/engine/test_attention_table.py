@@ -10,7 +10,6 @@ from pipeline.engine.packed import SHORTEST_OPENING
 from pipeline.engine.requests import Gradient, Score
 from pipeline.engine.sequences import Sequences
 from pipeline.goals.problem import Problem
-from pipeline.models.architectures import ARCHITECTURES
 from pipeline.models.model import Model
 from pipeline.runtime.runtime import Runtime
 from tests import tiny
@@ -31,7 +30,7 @@ def gradients(runtime, problems, prompt=PROMPT):
     return [reply.answer.gradient for reply in tiny.answers(runtime, asked)]
 
 
-@pytest.mark.parametrize("shape", ARCHITECTURES)
+@pytest.mark.parametrize("shape", tiny.PACKED)
 @pytest.mark.parametrize("context", [(), (tiny.SPECIAL, THE)])
 def test_features_are_the_values_of_the_stock_model(shape, context):
     model = tiny.model(shape)
@@ -140,6 +139,6 @@ def test_building_reports_a_share_that_rises(runtime, monkeypatch):
     assert shares[0] == 0 < 0.8 < shares[-1] < 1
 
 
-@pytest.mark.parametrize("shape", ["t5", "opt"])
+@pytest.mark.parametrize("shape", ["t5", "opt:350m"])
 def test_a_model_without_the_fast_forward_has_none(shape):
     assert Runtime(tiny.model(shape)).table is None

@@ -11,7 +11,6 @@ from pipeline.engine.requests import Gradient, Objective, Predict, Score
 from pipeline.engine.scorer import Scorer
 from pipeline.goals.among import Among
 from pipeline.goals.problem import Problem
-from pipeline.models.architectures import ARCHITECTURES
 from pipeline.runtime import self_check
 from pipeline.runtime.runtime import Runtime
 from tests import tiny
@@ -55,7 +54,7 @@ def results(scorer, problems=PROBLEMS):
 
 
 @pytest.mark.parametrize(
-    ("shape", "window"), [*((shape, None) for shape in ARCHITECTURES), ("mistral", 30)]
+    ("shape", "window"), [*((shape, None) for shape in tiny.PACKED), ("mistral", 30)]
 )
 def test_results_are_those_of_the_stock_forward(monkeypatch, caplog, shape, window):
     if window:  # The usual one lies within a row, and this one reaches far into the opening.

@@ -105,7 +105,7 @@ def test_a_fault_in_the_engine_costs_only_the_pair_that_meets_it(model):
 
 
 def test_attention_is_never_left_to_cudnn_in_a_batch():
-    model, seen = tiny.model("opt"), set()
+    model, seen = tiny.model("opt:350m"), set()
     runtime = Runtime(model)
     model.network.model.decoder.layers[0].register_forward_pre_hook(
         lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled())

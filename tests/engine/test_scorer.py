@@ -9,10 +9,12 @@ from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Compute, Gradient, Score
 from pipeline.goals.problem import Problem
-from pipeline.models.architectures import ARCHITECTURES
+from pipeline.models.loading import load_model
+from pipeline.models.source import describe
 from pipeline.runtime import self_check
 from pipeline.runtime.runtime import Runtime
 from pipeline.runtime.self_check import SelfCheck
+from pipeline.settings.study import ModelSpec
 from tests import tiny
 
 PROBLEMS = [
@@ -23,7 +25,7 @@ PROBLEMS = [
     Problem((tiny.SPECIAL,), (2,), (7, 7)),
 ]
 FORWARDS = [(shape, PaddedForward) for shape in tiny.SHAPES] + [
-    (shape, PackedForward) for shape in ARCHITECTURES
+    (shape, PackedForward) for shape in tiny.PACKED
 ]
 
 
@@ -81,15 +83,15 @@ def test_the_products_of_wide_models_give_the_same_answers(monkeypatch, shape):
 
 @pytest.mark.parametrize("shape", tiny.SHAPES)
 def test_a_model_takes_the_fast_forward_only_if_it_fits(shape):
-    expected = PackedForward if shape in ARCHITECTURES else PaddedForward
+    expected = PackedForward if shape in tiny.PACKED else PaddedForward
     assert type(SelfCheck(tiny.model(shape)).forward) is expected
 
 
-def test_a_fast_forward_that_disagrees_is_not_used(model, monkeypatch, caplog):
+def test_a_fast_forward_that_disagrees_is_not_used(model, monkeypatch):
     right = PackedForward.__call__
     monkeypatch.setattr(PackedForward, "__call__", lambda *a: right(*a).flip(0))
-    assert type(SelfCheck(model).forward) is PaddedForward
-    assert "plain forward" in caplog.text
+    checked = SelfCheck(model)
+    assert type(checked.forward) is PaddedForward and "padded forward" in checked.warning
 
 
 def test_the_engine_shares_the_weights_and_leaves_the_verifiers_network_plain():
@@ -220,3 +222,17 @@ def test_screened_gradients_and_rankings_are_rounded_and_close(monkeypatch, shap
     monkeypatch.setattr(embeddings, "gains_from_bf16", lambda _: True)
     error = runtime.embeddings.likeness(exact, "whitened") - products
     assert 1e-5 < error.norm() / products.norm() < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["falcon", "falcon:40b"])
+def test_an_int8_falcon_gives_the_stock_logits_and_gradients_on_the_fast_forward(shape, tmp_path):
+    model = load_model(describe(ModelSpec(name=tiny.save(tmp_path, shape))).source, "int8", False)
+    assert model.quantised_share > 0.8
+    fast, stock = Runtime(model), Runtime(model, forward=PaddedForward(model.network))
+    assert fast.checked.forward_name == "fast"
+    asked = requests() + [Gradient(each.problem, each.prompts[0]) for each in requests()]
+    for ours, theirs in zip(tiny.answers(fast, asked), tiny.answers(stock, asked), strict=True):
+        for name in {"loss", "margin", "gradient"}.intersection(dir(ours.answer)):
+            own, other = getattr(ours.answer, name), getattr(theirs.answer, name)
+            np.testing.assert_allclose(own, other, atol=2e-4, rtol=2e-3)

@@ -1,6 +1,7 @@
 """The pool's decisions, on actors that answer in this process and a clock that jumps."""
 
 from collections import deque
+from contextlib import closing
 from itertools import count
 from types import SimpleNamespace
 
@@ -21,11 +22,11 @@ class Simulation:
     "slow", or a number of loads that fail before one succeeds. Further actors wait for ever.
     """
 
-    private = False
+    private, said = False, ()
 
     def __init__(self, monkeypatch, gpus, wanted=1):
         self.gpus, self.wanted, self.actors, self.most_actors = gpus, wanted, [], 0
-        self.done_on = []
+        self.done_on, self.made = [], 0
         clock = count(0, 0.25)
         monkeypatch.setattr(ray_pool, "monotonic", lambda: next(clock))
         monkeypatch.setattr(ray_pool, "sleep", lambda _: None)
@@ -44,7 +45,10 @@ class Simulation:
     def capacity(self, _resources):
         return len(self.gpus)
 
-    def run(self, shards, **settings):
+    def autoscaler_report(self):
+        return "No quota."
+
+    def run(self, shards, first=0, **settings):
         keys = [UnitId(0, number) for number in range(shards)]
         job = Job(models="m", **settings)
         parts = SimpleNamespace(
@@ -53,13 +57,16 @@ class Simulation:
             units_of=lambda key: [key._replace(rows=(0,))],
             build=lambda key, _: SimpleNamespace(id=key),
         )
-        news = ray_pool.RayPool(self, job, Backlog(parts, keys, job.retries)).run()
-        done = sorted(key.shard for each in news for key, _ in each.results)
+        with closing(ray_pool.RayPool(self, job)) as pool:
+            if first:
+                list(pool.run(Backlog(parts, keys[:first], job.retries), is_last=False))
+            news = pool.run(Backlog(parts, keys, job.retries))
+            done = sorted(key.shard for each in news for key, _ in each.results)
         assert not self.actors
         return done
 
     def _actor(self):
-        actor = _Handle(self)
+        actor, self.made = _Handle(self), self.made + 1
         self.actors.append(actor)
         self.most_actors = max(self.most_actors, len(self.actors))
         return actor
@@ -103,7 +110,7 @@ class _Handle:
         elif self.held and not keys:
             ended = {self.held.popleft(): UnitResult({}, {})}
             self.simulation.done_on.append(self.gpu)
-        return Update(ended, self.simulation.wanted - len(self.held))
+        return Update(ended, self.simulation.wanted - len(self.held), warnings=self.simulation.said)
 
 
 @pytest.fixture
@@ -161,3 +168,22 @@ def test_a_stuck_worker_is_replaced_and_a_slow_one_is_not(cluster, caplog):
     assert not caplog.text
     assert cluster("stuck").run(1, hang_after=5, retries=0) == []
     assert "hung" in caplog.text
+
+
+def test_the_workers_that_measure_go_on_to_the_work(cluster):
+    simulation = cluster("sound", "sound")
+    assert simulation.run(8, first=2, workers=2) == list(range(8))
+    assert simulation.made == 2
+
+
+def test_a_warning_that_every_worker_gives_is_said_once(cluster, caplog):
+    simulation = cluster("sound", "sound")
+    simulation.said = ["m is slow."]
+    simulation.run(8)
+    assert caplog.messages == ["m is slow."]
+
+
+def test_a_wait_for_nodes_says_what_the_autoscaler_reports(cluster, caplog):
+    with pytest.raises(RunError, match=r"started in 30 s.*No quota"):
+        cluster().run(4, wait=30)
+    assert "No quota" in caplog.text

@@ -48,7 +48,7 @@ def test_two_actors_on_a_private_ray_give_the_outcomes_of_no_ray(
     (broken / "model.safetensors").write_bytes(b"")
     shutil.copy(CHECKOUT / "tests" / "methods" / "own_methods.py", tmp_path / "mine.py")
     monkeypatch.syspath_prepend(tmp_path)
-    methods = ["auto", "soft", {"name": "mine:Repeat", "tries": 8}]
+    methods = ["auto", "soft", {"name": "mine:Wordy", "tries": 8}]
     settings = settings_of(precision=["fp32", "fp16"], methods=methods, budget=20, shard_size=6)
     run_study(Study(**settings | {"out": tmp_path / "no ray"}))
     settings |= {"models": [*settings["models"], broken], "workers": 2, "retries": 1}
@@ -64,6 +64,8 @@ def test_two_actors_on_a_private_ray_give_the_outcomes_of_no_ray(
         output = run.ending(1)
     assert output.count("cannot be loaded") == 2, output  # once for each precision
     assert len(actors) == 2
+    (log,) = (tmp_path / "out" / "logs").iterdir()
+    assert output.count("A word from a method") == log.read_text().count("A word from a") == 1
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert_same_outcomes(tmp_path / "out", tmp_path / "no ray")
@@ -102,6 +104,7 @@ def test_a_study_outlives_faults_of_its_nodes_and_its_driver(settings_of, tmp_pa
     run_study(Study(**settings | {"out": tmp_path / "undisturbed"}))
     command = "run", study_file(tmp_path / "study.yaml", settings | {"workers": None})
     out = tmp_path / "out"
+    second = shutil.copytree(settings["models"][0], tmp_path / "second")
     (tmp_path / "driver only").mkdir()
     shutil.copy(CHECKOUT / "tests/methods/own_methods.py", tmp_path / "driver only" / "lacking.py")
 
@@ -109,6 +112,10 @@ def test_a_study_outlives_faults_of_its_nodes_and_its_driver(settings_of, tmp_pa
         env["RAY_ADDRESS"] = cluster("address")
         with driving(*command, "--gpus-per-worker", 1, "--wait", 1, env=env) as run:
             assert "No worker with 1 GPU and 1 CPU started in 1 s" in run.ending(1)
+        unmeasured = "--precision", "auto", "--model", second, "--model", settings["models"][0]
+        with driving(*command, *unmeasured, "--gpus-per-worker", 1, "--wait", 1, env=env) as run:
+            assert run.ending(1).count("No worker with") == 1 and "`ray status`" in run.output()
+        assert "fp16" not in (out / "study.json").read_text()
 
         cluster("add with a full disk")
         if not torch.cuda.is_available():

@@ -1,6 +1,10 @@
 """The default precision on a GPU, for a model whose halves cannot tell its choices apart."""
 
+import json
+import shutil
+
 import pytest
+import simulated_gpu
 
 import pipeline
 from tests import tiny
@@ -58,3 +62,32 @@ def test_a_named_precision_is_obeyed_with_a_warning_in_the_run_and_the_report(
     assert run(precision="bf16", report=True) == {"bf16"}
     assert caplog.text.count("bf16 rounds about") == 1
     assert "bf16 rounds about" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_model_that_cannot_be_loaded_has_no_precision_until_it_can(
+    settings_of, coarse, folder, tmp_path
+):
+    pytest.importorskip("duckdb", reason="a bare GPU host cannot store a study")
+    late = shutil.copytree(coarse, tmp_path / "late")
+    study = pipeline.Study(**settings_of(models=[late, folder], gpus_per_worker=1, budget=6))
+    (late / "model.safetensors").write_bytes(b"")
+    assert pipeline.run_study(study).missing_shards == 4
+    stored = json.loads((tmp_path / "out" / "study.json").read_text())
+    assert stored["auto_precision"] == {str(folder): "fp16"}
+    shutil.copy(coarse / "model.safetensors", late)
+    assert pipeline.run_study(study).complete
+    rows = pipeline.load_outcomes(tmp_path / "out").to_pylist()
+    assert {row["precision"] for row in rows if row["model"] == str(late)} == {"fp32"}
+
+
+@pytest.mark.skipif(not simulated_gpu.installed, reason="only the simulated card can be changed")
+@pytest.mark.parametrize(("free", "precision"), [(2**30, "fp32"), (0, "fp16")])
+def test_a_t4_gets_a_precision_that_it_can_do(run, monkeypatch, tmp_path, caplog, free, precision):
+    monkeypatch.setattr(simulated_gpu.cuda.CARD, "major", 7)
+    monkeypatch.setattr("pipeline.workflows.precision.free_bytes", lambda _: free)
+    t5 = [tiny.save(tmp_path / "t5", "t5")]
+    assert run(models=t5) == {precision}
+    assert f"runs in {precision}, since the GPU would only emulate bf16" in caplog.text
+    assert "which is slow" not in caplog.text
+    run(models=t5, precision="bf16")
+    assert caplog.text.count("only emulates bf16, which is slow") == 1

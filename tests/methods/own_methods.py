@@ -1,5 +1,6 @@
 """Methods as a user writes them. `Repeat` is the example of docs/python.md."""
 
+import logging
 import os
 import time
 from pathlib import Path
@@ -74,4 +75,10 @@ class Fragile(Repeat):
                     tries.flush()
                     time.sleep(3600)
             os._exit(1)
+        yield from super().search(task)
+
+
+class Wordy(Repeat):
+    def search(self, task):
+        logging.getLogger(__name__).warning("A word from a method.")
         yield from super().search(task)

@@ -16,7 +16,7 @@ from tests import tiny
 from tests.models.architectures import MORE_SHAPES
 
 SHAPES = tiny.SHAPES | MORE_SHAPES | {"t5": {}}
-NO_SOFT_PROMPTS = {"gemma3n_text", "gemma4_text"}
+NO_SOFT_PROMPTS = {"gemma3", "gemma3n_text", "gemma4_text"}
 NO_INT8 = {"mixtral", "qwen3_moe"}
 
 
@@ -45,6 +45,7 @@ def test_auto_and_soft_hold_under_generate_in_fp32_and_int8(tmp_path, monkeypatc
                     runtime = None
                     source = describe(spec, Job(models=[spec], precision=precision)).source
                     runtime = Runtime(model := load_model(source, precision, False))
+                    assert not runtime.checked.warning or shape == "phi3:long"
                     pairs = reachable_pairs(model)
                 rows = tiny.search(model, pairs, method, runtime, lengths=[3], budget=22)
             except InputError as refusal:
@@ -65,19 +66,19 @@ def test_auto_and_soft_hold_under_generate_in_fp32_and_int8(tmp_path, monkeypatc
 
 def test_the_docs_list_every_architecture_that_is_tested():
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert set(SHAPES) <= set(re.findall(r"`(\w+)`", page))
+    assert {shape.partition(":")[0] for shape in SHAPES} <= set(re.findall(r"`(\w+)`", page))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["neighbours", "later tokens"])
-def test_a_model_whose_logits_depend_on_its_batch_runs_one_sequence_at_a_time(fault, caplog):
+def test_a_model_whose_logits_depend_on_its_batch_runs_one_sequence_at_a_time(fault):
     def leak(_module, _inputs, hidden):
         return hidden + 3 * (hidden.mean(0) if fault == "neighbours" else hidden[:, -1:])
 
-    model = tiny.model("opt")
+    model = tiny.model("opt:350m")
     model.network.model.decoder.final_layer_norm.register_forward_hook(leak)
     runtime = Runtime(model)
-    assert "one sequence at a time" in caplog.text
+    assert "one sequence at a time" in runtime.checked.warning
     pairs = reachable_pairs(model)
     rows = tiny.search(model, pairs, "exhaustive", runtime, lengths=[1])
     for row in (row for row in rows if row.k == 1):
@@ -86,7 +87,7 @@ def test_a_model_whose_logits_depend_on_its_batch_runs_one_sequence_at_a_time(fa
 
 
 def test_a_model_that_gives_no_gradient_is_refused_only_where_one_is_needed():
-    model = tiny.model("opt")
+    model = tiny.model("opt:350m")
     model.network.lm_head.register_forward_hook(lambda *call: call[2].detach())
     runtime, pairs = Runtime(model), [("ab", "qjq")]
     with pytest.raises(InputError, match=r"gives no gradient.*random"):
@@ -95,7 +96,7 @@ def test_a_model_that_gives_no_gradient_is_refused_only_where_one_is_needed():
 
 
 def test_a_model_that_cannot_run_is_refused_with_its_reason():
-    model = tiny.model("opt")
+    model = tiny.model("opt:350m")
     model.network.lm_head.register_forward_hook(lambda *_: torch.zeros(2) + torch.zeros(3))
     with pytest.raises(InputError, match=r"cannot generate text in fp32: The size of tensor"):
         Runtime(model)

@@ -68,7 +68,7 @@ def test_a_stock_layer_with_no_backward_cannot_pass():
         tiny.search(model, [("ab", "qjq")], "gcg")
 
 
-def test_a_fast_forward_with_another_gradient_is_not_used(monkeypatch, caplog):
+def test_a_fast_forward_with_another_gradient_is_not_used(monkeypatch):
     faster = kernels._faster
 
     def without_backward(layer):
@@ -76,8 +76,8 @@ def test_a_fast_forward_with_another_gradient_is_not_used(monkeypatch, caplog):
         return NoBackward(replaced) if isinstance(replaced, torch.nn.GELU) else replaced
 
     monkeypatch.setattr(kernels, "_faster", without_backward)
-    assert type(Runtime(tiny.model()).checked.forward) is PaddedForward
-    assert "its gradient differs" in caplog.text
+    checked = Runtime(tiny.model()).checked
+    assert type(checked.forward) is PaddedForward and "its gradient differs" in checked.warning
 
 
 def test_in_one_round_each_candidate_gets_the_forward_that_it_asked_for(monkeypatch):

@@ -32,7 +32,7 @@ def test_a_tie_is_not_reached():
 
 
 def test_the_lone_generate_is_never_left_to_cudnn():
-    model, seen = tiny.model("opt"), set()
+    model, seen = tiny.model("opt:350m"), set()
     model.network.register_forward_pre_hook(
         lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled())
     )

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.core.errors import InputError, PairError, RunError, gist
 from pipeline.core.records import NO_PROMPT, Prompt
+from pipeline.engine.batcher import TOKENS_PER_READ
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.execution.executor import Executor
 from pipeline.execution.unit import WorkUnit
@@ -32,6 +33,7 @@ from pipeline.workflows.precision import measured_precision
 log = logging.getLogger(__name__)
 
 _CLAIMS_IN_A_UNIT = 64
+_LONE_CHECK = 130  # how many replays in a batch take a GPU as long as one alone
 
 REPLAYS = pa.schema(
     {
@@ -158,7 +160,11 @@ def replay_claims(
             return known | {"error": str(error)}
         return known | (found if claimed_by else _held_to_limits(found, claim, model))
 
-    rows = yield Parallel(list(map(row, claims)))
+    weight = (1 + TOKENS_PER_READ) * (_LONE_CHECK if alone else 1)
+    loads = [
+        round(weight * (1 + each.pair.rough_tokens + len(each.prompt_ids or ()))) for each in claims
+    ]
+    rows = yield Parallel(list(map(row, claims)), loads)
     return {"replays": pa.Table.from_pylist(rows, REPLAYS)}
 
 

@@ -123,8 +123,8 @@ def transfer_shard(
 ) -> Steps[dict[str, pa.Table]]:
     """Each pair is also replayed with no prompt, which this model may not need."""
     blank = [replace(claim, prompt="", prompt_ids=[]) for claim in claims]
-    replay = partial(replay_claims, goal, source["source"], runtime)
-    tables = yield Parallel([replay(claims, shard), replay(blank, shard, alone=False)])
+    replay = partial(replay_claims, goal, source["source"], runtime, alone=False)
+    tables = yield Parallel([replay(claims, shard), replay(blank, shard)])
     prompted, unprompted = (each["replays"].to_pylist() for each in tables)
     rows = [
         vars(claim.pair)

@@ -18,7 +18,7 @@ from pipeline.analysis.rows import Database, Row, arm_namer
 from pipeline.core.errors import InputError
 from pipeline.core.settings import Settings, setting
 from pipeline.engine.requests import Steps
-from pipeline.models.architectures import ARCHITECTURES
+from pipeline.models.architectures import ARCHITECTURES, has_known_blocks
 from pipeline.search.account import Account
 from pipeline.settings.study import Job
 
@@ -91,10 +91,6 @@ class Probe(Settings):
         return None
 
 
-if TYPE_CHECKING:
-    from pipeline.models.source import ModelInfo
-
-
 def line_chart(name: str, caption: str, rows: list[Row], x: Axis, y: Axis, **options: Any) -> Chart:
     """With a line for each arm. The `options` are those of `Lines`."""
     return Chart(name, caption, rows, Lines(rows, x, y, arm_namer(rows), **options))
@@ -124,10 +120,10 @@ class BlockProbe(Probe):
 
 def check_blocks(model: "ModelInfo", blocks: int | None = None) -> None:
     name, kind = model.source.name, model.config.model_type
-    if kind not in ARCHITECTURES:
+    if not has_known_blocks(model.config):
         raise InputError(
-            f"{name} is a {kind} model, and this probe knows the blocks of "
+            f"{name} is a {kind} model, and this probe knows the usual blocks of "
             f"{', '.join(ARCHITECTURES)}. Choose one of those."
         )
-    if (blocks or 0) > (most := model.config.num_hidden_layers):
+    if (blocks or 0) > (most := model.config.get_text_config().num_hidden_layers):
         raise InputError(f"blocks: {name} has {most}, not {blocks}. Give at most {most}.")

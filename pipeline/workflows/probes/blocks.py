@@ -147,14 +147,17 @@ class Heads:
 
 def project(network: Any, block: Any, rows: Tensor) -> list[Tensor]:
     """Queries, keys and values, each [heads, rows, head width], before any rotation."""
-    architecture, heads = architecture_of(network), network.config.num_attention_heads
-    parts = [block.get_submodule(name)(rows) for name in architecture.projections]
-    if architecture.fused == "by_kind":
-        parts = parts[0].chunk(3, dim=1)
-    elif architecture.fused == "by_head":
-        parts = [part.flatten(1) for part in parts[0].unflatten(1, (heads, 3, -1)).unbind(2)]
-    width = parts[0].shape[1] // heads
-    return [_for_each_head(part.unflatten(1, (-1, width)).transpose(0, 1), heads) for part in parts]
+    architecture, config = architecture_of(network), network.config.get_text_config()
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    layers = map(block.get_submodule, architecture.projections)
+    parts = [layer(rows).unflatten(1, (-1, width)) for layer in layers]
+    if architecture.fused:
+        key_heads = (parts[0].shape[1] - heads) // 2
+        groups = key_heads if architecture.fused == "by_head" else 1
+        sizes = [count // groups for count in (heads, key_heads, key_heads)]
+        parts = [part.flatten(1, 2) for part in parts[0].unflatten(1, (groups, -1)).split(sizes, 2)]
+    return [_for_each_head(part.transpose(0, 1), heads) for part in parts]
 
 
 def _for_each_head(shared: Tensor, heads: int) -> Tensor:

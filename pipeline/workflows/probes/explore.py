@@ -6,7 +6,7 @@ first, so the first to reach a token is the shortest found.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -17,7 +17,7 @@ from pydantic import Field
 from pipeline.analysis.charts import Chart
 from pipeline.analysis.rows import ARM, Database, Row
 from pipeline.core.errors import InputError, PairError
-from pipeline.core.records import NO_PROMPT, Tokens
+from pipeline.core.records import NO_PROMPT, Floats, Tokens
 from pipeline.core.settings import setting
 from pipeline.engine.requests import Parallel, Predict, Score, Scores, Steps
 from pipeline.methods.auto.seeds import SeedPrompts
@@ -93,7 +93,8 @@ class Explore(Probe):
         task.account.allow(self.budget)
         tokens = AnyNewToken(task)
         state = SearchState(tokens, task.account, AllowedTokens(task.model.vocabulary.allowed))
-        yield from tokens.predict_unprompted(task.account)
+        with suppress(BudgetSpent):
+            yield from tokens.predict_unprompted(task.account)
         method = Thompson(tokens=tokens) if self.method == "auto" else Uniform()
         driver = Driver(task.runtime, method, state, self.lengths, task.rng)
         yield from Driver.run([driver])
@@ -131,27 +132,26 @@ class AnyNewToken(Evaluator):
     """
 
     def __init__(self, task: ProbeTask) -> None:
-        super().__init__(task.model.layout.frame(task.ids, [0]))
+        problem = task.model.layout.frame(task.ids, [0])
+        super().__init__(problem, task.runtime.rounding(problem))
+        self.proving = False  # whether every token that a prompt may give must be found
         self.found: dict[int, Row] = {}
         self.prompts: list[Tokens] = []  # that worked
         self.ranks = NO_PROMPT  # [vocabulary], with no prompt
         self._model, self._state_ids = task.model, task.ids
 
     def predict_unprompted(self, account: Account) -> Steps[None]:
-        prediction = yield from account.ask(Predict(self.problem, NO_PROMPT))
-        probabilities = prediction.target[0].cpu().numpy()
-        if not np.isfinite(probabilities).all():
-            raise PairError("The model's output is not a number. If fp16 overflowed, use bf16.")
-        self.ranks = np.argsort(np.argsort(-probabilities, kind="stable"))
-        first = Replay(self.problem.saying((int(probabilities.argmax()),)), NO_PROMPT)
-        self._keep(first, (yield from account.confirmed(first)), account)
+        odds = yield from self._predicted(account, NO_PROMPT)
+        self.ranks = np.argsort(np.argsort(-odds, kind="stable"))
+        yield from self._settle(account, NO_PROMPT, odds)
 
     def ask(self, account: Account, request: Any, k: int) -> Steps[Any]:
         return self._score(account, request) if isinstance(request, Score) else account.ask(request)
 
     def _score(self, account: Account, request: Score) -> Steps[Scores]:
         """Replays a prompt for each new token, and another where that one does not hold."""
-        tokens = (yield from account.ask(request)).top_token
+        scores: Scores = yield from account.ask(request)
+        tokens = scores.top_token
         untried, loss = tokens >= 0, np.ones(len(tokens), np.float32)
         while len(rows := np.flatnonzero(untried & ~np.isin(tokens, list(self.found)))):
             rows = rows[np.unique(tokens[rows], return_index=True)[1]]
@@ -162,12 +162,31 @@ class AnyNewToken(Evaluator):
             claims = [Replay(saying((int(tokens[n]),)), request.prompts[n]) for n in rows]
             verdicts = yield Parallel(list(map(account.ask, claims)))
             for row, claim, verdict in zip(rows, claims, verdicts, strict=True):
-                if verdict.narrow:
-                    if account.affordable < 1:
-                        raise BudgetSpent
-                    verdict = yield from account.ask(replace(claim, alone=True))
+                verdict = yield from account.decided(claim, verdict)
                 loss[row] = not self._keep(claim, verdict, account)
-        return Scores(loss, np.full_like(loss, -np.inf), tokens)
+        for prompt in request.prompts[(scores.lead <= self.rounding) & self.proving]:
+            yield from self._settle(account, prompt, (yield from self._predicted(account, prompt)))
+        return Scores(loss, np.full_like(loss, -np.inf), tokens, scores.lead)
+
+    def _predicted(self, account: Account, prompt: Tokens) -> Steps[Floats]:
+        if account.affordable < 1:
+            raise BudgetSpent
+        prediction = yield from account.ask(Predict(self.problem, prompt))
+        odds: Floats = prediction.target[0].cpu().numpy()
+        if not np.isfinite(odds).all():
+            raise PairError("The model's output is not a number. If fp16 overflowed, use bf16.")
+        return odds
+
+    def _settle(self, account: Account, prompt: Tokens, odds: Floats) -> Steps[None]:
+        """Replays the new tokens that rounding may have put behind the engine's first choice."""
+        near = np.flatnonzero(odds >= odds.max() * math.exp(-self.rounding))
+        for token in filterfalse(self.found.__contains__, near[np.argsort(-odds[near])].tolist()):
+            if account.affordable < 1:
+                raise BudgetSpent
+            claim = Replay(self.problem.saying((token,)), prompt, alone=account.affordable < 2)
+            verdict = yield from account.decided(claim, (yield from account.ask(claim)))
+            if self._keep(claim, verdict, account):
+                return
 
     def _keep(self, claim: Replay, verdict: Verdict, account: Account) -> bool:
         if verdict.reached:
@@ -206,8 +225,10 @@ class Thompson(BuiltIn):
     def search(self, task: BuiltInTask) -> Steps[None]:
         blank, swept = np.array([[_BLANK]]), 0
         seeds = SeedPrompts.of(blank, task.problem, task.vocabulary, task.tokens, task.rng)
+        self.tokens.proving = True
         while swept < task.lengths[-1] and self._can_sweep(task, swept + 1):
             yield from task.sweep(swept := swept + 1)
+        self.tokens.proving = False
         for k, stop in _shares(task, [k for k in task.lengths if k > swept]):
             yield from self._sample(task, seeds.of_length(k), stop)
 

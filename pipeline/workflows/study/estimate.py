@@ -19,7 +19,7 @@ from pipeline.store.results import Results
 from pipeline.store.writer import preview
 from pipeline.workflows.driver import StoredUnits
 from pipeline.workflows.plan import Plan
-from pipeline.workflows.precision import auto_precisions, usual_precision
+from pipeline.workflows.precision import settled_precisions, usual_precision
 from pipeline.workflows.study.run import checked
 
 
@@ -43,7 +43,8 @@ def estimate_plan(plan: Plan, searches: Mapping[str, Search], results: Results) 
     """It goes through the very units of work that the run would hand out."""
     gpus, trust = plan.job.gpus_per_worker, plan.job.trust_remote_code
     on_gpu = has_gpu() if gpus is None else gpus > 0
-    manifest = plan.manifest(auto_precisions(plan, results, lambda m: usual_precision(m, on_gpu)))
+    usual = {name: usual_precision(model, on_gpu) for name, model in plan.in_auto.items()}
+    manifest = plan.manifest(usual | settled_precisions(plan, results))
     preview(results, manifest)
     units = StoredUnits(plan, results.scan(manifest.arms), results, lambda: on_gpu)
     due, estimates = units.shards_due(), []

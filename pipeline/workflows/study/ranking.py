@@ -6,11 +6,10 @@ from statistics import fmean
 
 from pipeline.core.records import Pair, Ranking
 from pipeline.engine.attention_table import table_tokens
-from pipeline.models.architectures import ARCHITECTURES
+from pipeline.models.architectures import has_known_blocks, scales_with_batch
 from pipeline.models.source import ModelInfo
 from pipeline.search.method import Search
 from pipeline.store.due import Depth
-from pipeline.workflows.study.sharding import tokens_of
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +19,8 @@ _BUDGET_IN_TABLES = 5
 
 def gives_table(model: ModelInfo) -> bool:
     """As far as it can be known without the weights."""
-    return model.config.model_type in ARCHITECTURES and not model.behaviour.get("hooked")
+    is_packed = has_known_blocks(model.config) and not scales_with_batch(model.config)
+    return is_packed and not model.behaviour.get("hooked")
 
 
 def check_ranking(search: Search, model: ModelInfo) -> None:
@@ -30,7 +30,7 @@ def check_ranking(search: Search, model: ModelInfo) -> None:
 
 
 def mean_tokens(pairs: Iterable[Pair]) -> float:
-    return fmean(map(tokens_of, pairs))
+    return fmean(pair.rough_tokens for pair in pairs)
 
 
 def choose_ranking(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.core.records import Pair
+from pipeline.models.architectures import rough_parameters
 from pipeline.pairs.read import Pairs
 from pipeline.runtime.runtime import passes_in_minutes
 from pipeline.store.inputs import rows_by_shard, rows_by_state
@@ -12,7 +13,6 @@ from pipeline.store.manifest import Addition
 
 _FEWEST_SHARDS, _SMALLEST, _LARGEST, _LARGEST_FOR_ONE_STATE = 16, 16, 256, 1024
 _TOKENS_PER_PAIR, _LARGEST_FOR_A_BATCH = 64, 1024
-_CHARACTERS_PER_TOKEN = 4
 
 
 def cut_into_shards(
@@ -40,11 +40,11 @@ def cut_into_units(
     pairs: Sequence[Pair], config: Any, longest: int, passes: float, on_gpu: bool
 ) -> list[list[int]]:
     """Runs of whole states, for a search of about so many `passes` on a model of this `config`."""
-    most = passes_in_minutes(_parameters(config), 1, on_gpu) / max(passes, 1)  # tokens
+    most = passes_in_minutes(rough_parameters(config), 1, on_gpu) / max(passes, 1)  # tokens
     units: list[list[int]] = []
     room = 0.0
     for rows in rows_by_state(pairs):
-        tokens = sum(longest + tokens_of(pairs[row]) for row in rows)
+        tokens = sum(longest + pairs[row].rough_tokens for row in rows)
         if tokens > room or not units:
             units.append([])
             room = most
@@ -58,16 +58,3 @@ def _usual_size(states: list[list[int]], batch_tokens: int | None) -> int:
     size = max(size, min(max(map(len, states)), _LARGEST_FOR_ONE_STATE))
     # On a CPU each shard runs alone, so it must be able to fill a batch that was asked for.
     return max(size, min((batch_tokens or 0) // _TOKENS_PER_PAIR, _LARGEST_FOR_A_BATCH))
-
-
-def _parameters(config: Any) -> int:
-    """Roughly, from the shape of a plain Transformer."""
-    text = config.get_text_config()
-    width, layers = getattr(text, "hidden_size", 1024), getattr(text, "num_hidden_layers", 24)
-    return int(12 * layers * width**2 + text.vocab_size * width)
-
-
-def tokens_of(pair: Pair) -> float:
-    """Roughly, with no tokenizer."""
-    sides = (pair.state, pair.state_ids), (pair.target, pair.target_ids)
-    return sum(len(ids) if ids else len(text or "") / _CHARACTERS_PER_TOKEN for text, ids in sides)

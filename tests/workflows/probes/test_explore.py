@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from pipeline.engine.padded import PaddedForward
+from pipeline.runtime.runtime import Runtime
 from tests import tiny
 from tests.spy import PassCounter
 
@@ -45,3 +47,18 @@ def test_a_state_that_fails_gets_an_error_row(probe):
     assert "needs 60 positions" in probe("explore", model, "a" * 50).error[0]
     model.network.get_input_embeddings().weight[25] = torch.nan
     assert "not a number" in probe("explore", model, "z").error[0]
+
+
+def test_an_exact_set_does_not_rest_on_the_engines_rounding(probe):
+    """Every margin is tiny, and the engine puts one token ahead of every first choice."""
+    model = tiny.model("llama")
+    model.network.lm_head.weight.mul_(1e-3)
+
+    def rounded_down(batch, vectors):
+        logits = PaddedForward(model.network)(batch, vectors)
+        rival = logits.amax(1, keepdim=True) + 1e-3
+        return torch.where(torch.arange(tiny.ROWS) == tiny.ROWS - 1, rival, logits)
+
+    rows = probe("explore", model, "the cat", Runtime(model, forward=rounded_down), lengths=[1])
+    assert dict(zip(rows.token_id, rows.k, strict=True)) == brute_force(model, "the cat", 1)
+    assert len(rows) > 3 and set(rows.exact_up_to) == {1}

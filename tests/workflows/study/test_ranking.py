@@ -92,7 +92,7 @@ def test_the_table_serves_every_kind_of_study(settings_of, tmp_path, uses, name,
 
 
 def test_a_model_without_a_table_goes_on_by_embeddings(settings_of, tmp_path, caplog):
-    models = [tiny.save(tmp_path / "opt", "opt")]
+    models = [tiny.save(tmp_path / "opt", "opt:350m")]
     run_study(Study(**settings_of(models=models)))
     assert "attention table" not in caplog.text
     run_study(Study(**settings_of(models=models, methods=[ATTENTION | {"label": "table"}])))

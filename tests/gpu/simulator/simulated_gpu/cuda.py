@@ -16,7 +16,9 @@ from simulated_gpu import stalls
 
 CPU = torch.device("cpu")
 _DEVICES = [torch.device("cuda", index) for index in range(2)]
-_CARD = SimpleNamespace(name="Simulated GPU", major=9, minor=0, total_memory=80 * 2**30)
+# A test may change these. A T4 has a `major` of 7.
+CARD = SimpleNamespace(name="Simulated GPU", major=9, minor=0, total_memory=80 * 2**30)
+HOST = SimpleNamespace(has_compiler=True)
 _INTERNAL = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, torch.__file__))
 _settings = SimpleNamespace(sync_debug_mode=0)
 _thread = threading.local()
@@ -153,11 +155,11 @@ API = {
     "synchronize": lambda device=None: streams[resolve(device)].synchronize(),
     "set_sync_debug_mode": lambda mode: setattr(_settings, "sync_debug_mode", mode),
     "is_current_stream_capturing": lambda: False,
-    "is_bf16_supported": lambda *_, **__: True,
-    "get_device_name": lambda device=None: _CARD.name,
-    "get_device_capability": lambda device=None: (_CARD.major, _CARD.minor),
-    "get_device_properties": lambda device=None: _CARD,
-    "mem_get_info": lambda device=None: (_CARD.total_memory, _CARD.total_memory),
+    "is_bf16_supported": lambda including_emulation=True: including_emulation or CARD.major >= 8,
+    "get_device_name": lambda device=None: CARD.name,
+    "get_device_capability": lambda device=None: (CARD.major, CARD.minor),
+    "get_device_properties": lambda device=None: CARD,
+    "mem_get_info": lambda device=None: (CARD.total_memory, CARD.total_memory),
     "memory_allocated": lambda device=None: 0,
     "memory_reserved": lambda device=None: 0,
     # Draws that name no generator come from the CPU's.

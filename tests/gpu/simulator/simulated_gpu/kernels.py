@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu import launches
-from simulated_gpu.cuda import CPU, device_of, streams
+from simulated_gpu.cuda import CPU, HOST, device_of, streams
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HALVES = (torch.float16, torch.bfloat16)
@@ -121,6 +121,9 @@ def _check(name, args, inputs, gpu):
     if name == "int8_vectorwise_quant" and not args[0].is_contiguous():
         raise RuntimeError("bitsandbytes' CUDA quantiser ignores strides, and would misread this")
 
+    if name == "bmm" and args[0].shape[2] == 1 and not HOST.has_compiler and _uses_triton():
+        raise RuntimeError("Failed to find C compiler")
+
     if name in _STALLING:
         streams[gpu].synchronize(name)
     elif any(index.ndim and not device_of(index) for index in indices):
@@ -129,6 +132,11 @@ def _check(name, args, inputs, gpu):
         fills = name != "index" and len(indices) == 1 and not device_of(args[2])
         if not fills:  # `x[mask] = number` becomes masked_fill_.
             streams[gpu].synchronize("mask as an index")
+
+
+def _uses_triton():
+    """For an outer product, as torch does from 2.13 on."""
+    return hasattr(torch.backends, "python_native") and torch.backends.python_native.triton.enabled
 
 
 def _in_fp32(op, args, kwargs):
