@@ -15,9 +15,10 @@ import typer
 
 from benchmarks.chromium import chromium
 from pipeline.core.files import StoragePath
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.arm import Arm
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.manifest import Manifest
 from pipeline.store.results import Results
-from pipeline.store.schema import OUTCOMES
 from pipeline.store.writer import Writer
 
 LENGTHS = np.array([0, 1, 2, 3, 4, 6, 8, 10])
@@ -72,7 +73,9 @@ def simulated(arm: Arm, size: int, shard: int, rng: np.random.Generator) -> pa.T
     same = {"model": arm.model, "parameters": size, "precision": "fp16", "method": arm.method}
     columns |= {name: [value] * len(k) for name, value in (same | {"prompt_kind": kind}).items()}
     nothing = pa.nulls(len(k))
-    return pa.table({name: columns.get(name, nothing) for name in OUTCOMES.names}).cast(OUTCOMES)
+    return pa.table({name: columns.get(name, nothing) for name in OUTCOMES.schema.names}).cast(
+        OUTCOMES.schema
+    )
 
 
 def answer_times(report: Path) -> tuple[float, list[float]]:

@@ -3,11 +3,12 @@
 import pyarrow as pa
 
 from pipeline.core.files import StoragePath
+from pipeline.store.arm import Arm
 from pipeline.store.folder import PAIRS
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.manifest import Manifest
 from pipeline.store.results import Results
-from pipeline.store.schema import OUTCOMES
 from pipeline.store.writer import Writer
 
 
@@ -47,7 +48,7 @@ def outcomes(least, lengths=(1, 2, 4), first=0, **columns):
 
 
 def table_of(rows):
-    return pa.Table.from_pylist(rows, OUTCOMES)
+    return pa.Table.from_pylist(rows, OUTCOMES.schema)
 
 
 def store(folder, *arms, table="outcomes", shared=None, **pair_columns):
@@ -71,7 +72,11 @@ def store(folder, *arms, table="outcomes", shared=None, **pair_columns):
     ]
     writer = Writer(Results(StoragePath.of(folder)), Manifest(arms=tuple(records)), {PAIRS: pairs})
     writer.register()
-    schema = OUTCOMES.append(pa.field("split", pa.string())) if table == "universal" else OUTCOMES
+    schema = (
+        OUTCOMES.schema.append(pa.field("split", pa.string()))
+        if table == "universal"
+        else OUTCOMES.schema
+    )
     for arm, (rows, _) in zip(records, arms, strict=True):
         writer.commit(arm, 0, pa.Table.from_pylist(rows, schema))
     return folder

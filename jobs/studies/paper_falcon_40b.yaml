@@ -1,6 +1,6 @@
 # One of the four tables of Bhargava et al. (arXiv 2310.04444), in its own precision and framing.
 # Save the table for this model, from results/wiki_reachability/ of github.com/amanb2000/Magic_Words,
-# beside this file. `python -m benchmarks.published TABLE RESULTS` then compares the two.
+# as falcon-40b.csv beside this file. `python -m benchmarks.published TABLE RESULTS` compares the two.
 # Its weights take 83 GB, so it needs a GPU with 141 GB, such as an H200. It has not been run.
 pairs: falcon-40b.csv
 models: tiiuae/falcon-40b

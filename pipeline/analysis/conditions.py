@@ -14,14 +14,15 @@ from pipeline.analysis.rows import Row, arm_of, grouped, ranges, setting_text, s
 from pipeline.analysis.views import Parts
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
-from pipeline.goals.registry import GoalSettings, goal_in
+from pipeline.goals.registry import GoalSettings
 from pipeline.pairs.read import NamedColumns
+from pipeline.store.arm import Arm
 from pipeline.store.inputs import PAIR_COLUMNS, pairs_in
-from pipeline.store.manifest import Arm, framing_of
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.registry import kind_of
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 
-_COMPARED = ("outcomes", "calibration", "transfer", "traces", "limits")
 _LONGEST_VALUE = 40  # characters of a setting, in a label
 
 
@@ -76,11 +77,11 @@ class Conditions:
 
 
 def _is_of_study(arm: Arm) -> bool:
-    return arm.main_table == "outcomes"
+    return kind_of(arm).origin is OUTCOMES
 
 
 def _searches(arms: Iterable[Arm]) -> list[Arm]:
-    return [arm for arm in arms if arm.table == "outcomes"]
+    return [arm for arm in arms if kind_of(arm) is OUTCOMES]
 
 
 def _refuse_unfit(folders: Sequence[Results], arms: list[list[Arm]]) -> None:
@@ -98,11 +99,12 @@ def _refuse_unfit(folders: Sequence[Results], arms: list[list[Arm]]) -> None:
 
 def _settings(arm: Arm) -> dict[tuple[str, str], Any]:
     """By name and owner. A method's settings are compared only with those of the same method."""
-    study = {name: arm.shared.get(name, f.default) for name, f in GoalSettings.model_fields.items()}
-    study["goal"] = study.pop("own_goal") and goal_in(arm.shared).name
-    study |= framing_of(arm).model_dump(mode="json")
-    study |= {name: arm.shared.get(name) for name in ("typed_only", "seed")}
-    own = arm.defaults | arm.settings | {"overlap": arm.limits["overlap"]}
+    study = {
+        name: arm.question.get(name, f.default) for name, f in GoalSettings.model_fields.items()
+    }
+    study["goal"] = study.pop("own_goal") and arm.goal.name
+    study |= arm.framing.model_dump(mode="json") | {"typed_only": arm.typed_only, "seed": arm.seed}
+    own = arm.method_settings | {"overlap": arm.overlap}
     own |= {"budget": arm.budget, "lengths": ranges(arm.lengths)}
     return (
         {(name, ""): value for name, value in study.items()}
@@ -151,7 +153,7 @@ def _brief(value: Any) -> str:
 
 def _joined(read: dict[str, Reading]) -> Reading:
     firsts = [_searches(progress.arm for progress in each.progress)[0] for each in read.values()]
-    named = [NamedColumns.of(framing_of(arm), goal_in(arm.shared)) for arm in firsts]
+    named = [NamedColumns.of(arm.framing, arm.goal) for arm in firsts]
     common = NamedColumns(
         tuple(name for name in named[0].cells if all(name in each.cells for each in named)),
         named[0].answers if len({each.answers for each in named}) == 1 else None,
@@ -173,7 +175,7 @@ def _joined(read: dict[str, Reading]) -> Reading:
         columns = {"own_id": [own[k] for k in shared], "pair_id": [ids[0][k] for k in shared]}
         renaming = pa.table(columns | {"condition": [arm.condition] * len(shared)})
         whole.progress += each.progress
-        for name in each.tables.keys() & _COMPARED:
+        for name in each.tables.keys() - {"pairs"}:
             whole.tables.setdefault(name, Parts()).append((each.tables[name], renaming))
         if "pairs" in each.tables:
             given = each.tables["pairs"].to_table()
@@ -187,7 +189,7 @@ def _joined(read: dict[str, Reading]) -> Reading:
 
 def _ids_by_content(tables: dict[str, ds.Dataset], named: NamedColumns) -> dict[Any, str]:
     """Of the pairs that have results. Equal ones are numbered, so that each meets one other."""
-    rows = tables["outcomes"].to_batches(PAIR_COLUMNS, filter=ds.field("k") == 0)
+    rows = tables[OUTCOMES.name].to_batches(PAIR_COLUMNS, filter=ds.field("k") == 0)
     posed = {p.pair_id: p for batch in rows for p in pairs_in(pa.Table.from_batches([batch]))}
     given: Iterable[Pair] = posed.values()
     if "pairs" in tables:

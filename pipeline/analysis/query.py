@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from pipeline.analysis import views
 from pipeline.analysis.conditions import Conditions
-from pipeline.analysis.views import GOAL, Counting, Split
+from pipeline.analysis.views import Counting, Split
 from pipeline.core.errors import InputError, gist, suggest
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.sql import GOAL
 from pipeline.store.results import Results
-from pipeline.store.schema import OUTCOMES
 
 _NEEDED = ("pair_id", "k", "reached")
 _KEY = ("model", "precision", "method", "pair_id", "k")
@@ -113,14 +114,15 @@ def compression(results: Any) -> pa.Table:
 def _answer(results: Any, sql: str) -> pa.Table:
     folders = [results] if isinstance(results, str | os.PathLike) else results
     if isinstance(folders, list | tuple) and all(isinstance(f, str | os.PathLike) for f in folders):
-        tables = {"outcomes": OUTCOMES.empty_table()} | Conditions.open(folders).read().tables
+        tables = Conditions.open(folders).read().tables
     else:
-        tables = {"outcomes": _with_every_column(pa.table(results))}
+        tables = {OUTCOMES.name: _with_every_column(pa.table(results))}
+    outcomes = tables.setdefault(OUTCOMES.name, OUTCOMES.schema.empty_table())
     with database(tables) as connection:
-        if isinstance(tables["outcomes"], pa.Table):
+        if isinstance(outcomes, pa.Table):
             _refuse_repeats(connection)
         answer = pa.table(connection.sql(sql))
-    if isinstance(tables["outcomes"], views.Parts):
+    if isinstance(outcomes, views.Parts):
         return answer
     return answer.select([name for name in answer.column_names if name != "condition"])
 
@@ -131,11 +133,11 @@ def _with_every_column(given: pa.Table) -> pa.Table:
     try:
         columns = [
             given[name].cast(kind) if name in given.column_names else pa.nulls(len(given), kind)
-            for name, kind in zip(OUTCOMES.names, OUTCOMES.types, strict=True)
+            for name, kind in zip(OUTCOMES.schema.names, OUTCOMES.schema.types, strict=True)
         ]
     except pa.ArrowException as error:
         raise InputError(f"A column of the outcomes has another type: {gist(error)}.") from None
-    return pa.table(columns, schema=OUTCOMES)
+    return pa.table(columns, schema=OUTCOMES.schema)
 
 
 def _refuse_repeats(connection: duckdb.DuckDBPyConnection) -> None:

@@ -10,16 +10,13 @@ from typing import Any, Literal, TypeAlias
 import duckdb
 
 from pipeline.analysis import intervals
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.registry import KINDS
+from pipeline.store.kinds.sql import ARM, ARM_KEY, GOAL, STATE_KEY, arms_of, curve_of, resampled
 
 Split: TypeAlias = Literal["state_length", "target_length", "base_rank", "base_loss"]
 Counting: TypeAlias = Literal["any", "no_echo", "text"]
 
-ARM = "condition, model, parameters, precision, method, prompt_kind"
-GOAL = "coalesce(goal, 'say')"  # The first release had no other, and no such column.
-ARM_KEY = f"hash(condition, model, precision, method, {GOAL})"
-# What an interval resamples. Pairs with no state have nothing in common, so each stands alone.
-STATE_KEY = """CASE WHEN len(state_ids) > 0 THEN hash(state_ids)
-    WHEN state_ids IS NULL AND state <> '' THEN hash(state) ELSE hash('pair', pair_id) END"""
 # The length of a prompt that worked. A user's table may say only that it was within k.
 REACHED_LENGTH = "CASE WHEN reached THEN coalesce(prompt_length, k) END"
 IS_TOKENS = "prompt_kind IS DISTINCT FROM 'embeddings'"
@@ -33,13 +30,9 @@ _FACTS = f"""{ARM_KEY} AS arm, hash(pair_id) AS pair, {STATE_KEY} AS state, k, r
     len(target_ids)::int AS target_length"""
 
 
-def _arms_of(table: str) -> str:
-    return f"SELECT DISTINCT {ARM_KEY} AS arm, {ARM}, {GOAL} AS goal FROM {table}"
-
-
 _VIEWED = f"""
     CREATE VIEW internal.facts AS SELECT {_FACTS} FROM internal.outcomes;
-    CREATE VIEW internal.arms AS {_arms_of("internal.outcomes")}"""
+    CREATE VIEW internal.arms AS {arms_of("internal.outcomes")}"""
 # The arms' names ride on few rows, which spares a second reading of every file.
 _HELD = f"""
     CREATE TABLE internal.facts AS
@@ -53,7 +46,6 @@ _STAND_INS = {
     "limits": """SELECT condition, model, precision, method, '' AS table_name, true AS echo,
         true AS overlap FROM internal.outcomes LIMIT 0""",
 }
-_INTERNAL = ("outcomes", "calibration", "limits", "transfer", "traces", "universal")
 
 
 class Parts(list[tuple[Any, Any]]):
@@ -61,40 +53,6 @@ class Parts(list[tuple[Any, Any]]):
 
     That gives the `pair_id` that each `own_id` takes, and the folder's `condition`.
     """
-
-
-def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") -> str:
-    """ε(k) for each arm and each value of `by`.
-
-    `chosen` is a query with the columns arm, k, state, failed, reached and any that `by` names.
-    """
-    keys = f"{by}, k" if by else "k"
-    return f"""
-        WITH chosen AS (SELECT *, coalesce(reached, false)::int AS value FROM ({chosen})),
-        {_resampled(f"arm, {keys}", "share_interval", "failed")}
-        SELECT {ARM}, {keys}, pairs, states, total AS reached, marked AS errors,
-            1 - total / pairs AS epsilon, 1 - ends[2] AS epsilon_low, 1 - ends[1] AS epsilon_high,
-            goal
-        FROM resampled JOIN {arms} USING (arm)
-        ORDER BY condition, goal, model, precision, method, {keys}"""
-
-
-def _resampled(keys: str, interval: str, mark: str = "false") -> str:
-    """From `chosen`: the total of `value` with its interval, and the count of `mark`."""
-    return f"""
-        by_state AS (
-            SELECT {keys}, count(*) AS size, sum(value)::bigint AS total,
-                sum({mark}::int)::bigint AS marked
-            FROM chosen GROUP BY {keys}, state
-        ), kinds AS (
-            SELECT {keys}, size, total, count(*) AS states, sum(marked) AS marked
-            FROM by_state GROUP BY {keys}, size, total
-        ), resampled AS (
-            SELECT {keys}, sum(size * states)::bigint AS pairs, sum(states)::bigint AS states,
-                sum(total * states)::bigint AS total, sum(marked)::bigint AS marked,
-                {interval}(list_sort(list([size, total, states]))) AS ends
-            FROM kinds GROUP BY {keys}
-        )"""
 
 
 BEST_KNOWN = "best known"  # as its curve's method is named
@@ -142,33 +100,6 @@ _SHORTEST_PROMPTS = f"""
         unnest(CASE WHEN reached THEN best END), goal
     FROM ({_POOLED}) JOIN found USING (arm, pair) JOIN {_POOLS} USING (arm)
     ORDER BY condition, goal, model, precision, len(pair_id), pair_id, k"""
-
-
-# In the table `universal`, one prompt serves all the pairs.
-UNIVERSAL_SUMMARY = """
-    SELECT model, precision, method, k, avg(reached::int) FILTER (split = 'train') AS train,
-        avg(reached::int) FILTER (split = 'test') AS test, any_value(prompt) AS prompt
-    FROM universal GROUP BY model, precision, method, k ORDER BY model, precision, method, k"""
-
-_CURVE_UNIVERSAL = curve_of(
-    f"""SELECT {ARM_KEY} AS arm, split, k, {STATE_KEY} AS state, reached,
-        error IS NOT NULL AS failed FROM internal.universal""",
-    by="split",
-    arms=f"({_arms_of('internal.universal')})",
-)
-
-# A source with no pair to count still has its row.
-_SIDES = "condition, source, source_precision, model, precision, method, goal"
-_TRANSFER_MATRIX = f"""
-    WITH chosen AS (
-        SELECT {_SIDES}, {STATE_KEY} AS state, holds::int AS value
-        FROM internal.transfer WHERE needs_prompt AND error IS NULL
-    ), {_resampled(_SIDES, "share_interval")}
-    SELECT condition, source, source_precision, model, precision, method,
-        coalesce(pairs, 0) AS pairs, coalesce(states, 0) AS states, coalesce(total, 0) AS held,
-        total / pairs AS share, ends[1] AS share_low, ends[2] AS share_high, errors, goal
-    FROM (SELECT {_SIDES}, count(error) AS errors FROM internal.transfer GROUP BY ALL)
-    LEFT JOIN resampled USING ({_SIDES}) ORDER BY {_SIDES}"""
 
 
 # Whether there are so many lengths that they are put in bands.
@@ -226,7 +157,7 @@ def differences(which: str = "true") -> str:
             FROM compared JOIN internal.facts a USING (arm)
             JOIN internal.facts b ON b.arm = other AND b.pair = a.pair AND b.k = a.k
             WHERE NOT a.failed AND NOT b.failed
-        ), {_resampled("arm, other, k", "difference_interval", "gained")}
+        ), {resampled("arm, other, k", "difference_interval", "gained")}
         SELECT a.condition, a.model, a.precision, a.method, b.condition AS other_condition,
             b.model AS other_model, b.precision AS other_precision, b.method AS other_method, k,
             pairs, states, marked AS gained, marked - total AS lost, total / pairs AS difference,
@@ -299,7 +230,7 @@ _MISS_RATE = f"""
         FROM searched SEMI JOIN exact USING (question, k) LEFT JOIN exact USING (question, pair, k)
     ), chosen AS (
         SELECT arm, k, state, (NOT reached)::int AS value FROM judged WHERE known
-    ), {_resampled("arm, k", "rate_interval")}, each_state AS (
+    ), {resampled("arm, k", "rate_interval")}, each_state AS (
         SELECT arm, k, bool_or(checked) AS is_exact, count(*) AS size,
             count(*) FILTER (NOT reached) AS unreached,
             count(*) FILTER (NOT reached AND checked) AS settled,
@@ -389,18 +320,17 @@ def add_views(
         connection.create_function(interval.__name__, interval, [kinds], ends)
     connection.execute("CREATE SCHEMA internal")
     sources = {name: _register(connection, name, table) for name, table in tables.items()}
-    sources = (_STAND_INS if "outcomes" in tables else {}) | sources
-    for name in filter(sources.get, _INTERNAL):
+    outcomes = tables.get(OUTCOMES.name)
+    sources = sources if outcomes is None else _STAND_INS | sources
+    for name in filter(sources.get, dict.fromkeys([*KINDS, *_STAND_INS])):
         connection.execute(f"CREATE VIEW internal.{name} AS {sources[name]}")
-    shown: dict[str, str] = {}
-    if "outcomes" in tables:
+    shown = {
+        n: sql for kind in KINDS.values() if kind.name in tables for n, sql in kind.views.items()
+    }
+    if outcomes is not None:
         connection.execute(_HELD if held else _VIEWED)
         shown |= VIEWS
-    if "transfer" in tables:
-        shown["transfer_matrix"] = _TRANSFER_MATRIX
-    if "universal" in tables:
-        shown["curve_universal"] = _CURVE_UNIVERSAL
-    as_it_is = held or isinstance(tables.get("outcomes"), Parts)
+    as_it_is = held or isinstance(outcomes, Parts)
     for name, sql in shown.items():
         hidden = "condition, other_condition" if name == "differences" else "condition"
         columns = "*" if as_it_is else f"* EXCLUDE ({hidden})"

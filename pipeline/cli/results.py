@@ -10,11 +10,9 @@ import typer
 from pipeline.analysis import charts
 from pipeline.analysis import query as analysis
 from pipeline.analysis.rows import FIELDS, Row
-from pipeline.analysis.views import UNIVERSAL_SUMMARY
 from pipeline.cli.output import Format, print_rows, print_table
 from pipeline.core.files import StoragePath
 from pipeline.core.text import printable
-from pipeline.goals.registry import goal_in
 from pipeline.report import summary
 from pipeline.report.page import write_report
 from pipeline.report.study import Choices, headlines, opened
@@ -22,9 +20,11 @@ from pipeline.report.tables import with_interval
 from pipeline.report.wording import percent
 from pipeline.store.activity import Activity, read_activity
 from pipeline.store.footer import FAST, FORWARD
-from pipeline.store.progress import ArmProgress, commands_of
+from pipeline.store.kinds.calibration import CALIBRATION
+from pipeline.store.kinds.kind import TableKind
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.progress import ArmProgress, commands_of, of_kind
 from pipeline.store.results import Results
-from pipeline.store.schema import FOLLOW_UPS
 from pipeline.workflows.probes.registry import PROBES
 
 log = logging.getLogger(__name__)
@@ -33,34 +33,6 @@ ResultsArgument = Annotated[str, typer.Argument(help="A folder or address of res
 
 _MOST_LENGTHS = 12  # as columns
 _HARDWARE = ("device", "driver", "cuda")  # shown before the rest of a shard's provenance
-
-
-def _with_interval(share: str) -> str:
-    ends = f"100 * {share}_low, 100 * {share}_high"
-    return f"coalesce(format('{{:.1f}}% ({{:.1f}} to {{:.1f}})', 100 * {share}, {ends}), '-')"
-
-
-_MISS_RATE = f"""
-    SELECT model, precision, method, k, states, known, missed,
-        {_with_interval("rate")} AS "miss rate", format('{{:.1f}}%', 100 * epsilon) AS "ε found",
-        {_with_interval("true_epsilon")} AS "true ε"
-    FROM miss_rate"""
-_TRANSFER_MATRIX = f"""
-    SELECT source, source_precision AS "found in", method, model, precision, pairs, held,
-        {_with_interval("share")} AS share
-    FROM transfer_matrix"""
-# The heading and the query of each table's summary.
-_SUMMARIES = {name: (name, probe.summary) for name, probe in PROBES.items()} | {
-    "universal": ("universal", UNIVERSAL_SUMMARY),
-    "calibration": (
-        "Of the pairs `known` to need a prompt and to have one, those missed (95% interval)",
-        _MISS_RATE,
-    ),
-    "transfer": (
-        "Of the pairs that need a prompt on both sides, those whose prompt held (95% interval)",
-        _TRANSFER_MATRIX,
-    ),
-}
 
 
 def query(
@@ -151,21 +123,21 @@ def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: boo
 
     `in_full` adds what made the shards, and whether a driver is running.
     """
-    if arms := [progress for progress in arms_progress if progress.arm.table == "outcomes"]:
+    if arms := of_kind(arms_progress, OUTCOMES):
         _print_curves(arms)
         _print_headlines(results, arms)
-    tables = [each.arm.table for each in arms_progress if each.whole]
-    if in_full and len({each.arm.settings.get("name") == "exhaustive" for each in arms}) > 1:
-        tables.append("calibration")  # An arm with exact answers measures the others' misses too.
-    if tables := [name for name in dict.fromkeys(tables) if name in _SUMMARIES]:
-        results.root.retrying(lambda: _print_summaries(results, tables))
+    kinds = [each.kind for each in arms_progress if each.whole]
+    if in_full and len({each.arm.method_name == "exhaustive" for each in arms}) > 1:
+        kinds.append(CALIBRATION)  # An arm with exact answers measures the others' misses too.
+    if summaries := dict(filter(None, map(_summary, kinds))):
+        results.root.retrying(lambda: _print_summaries(results, summaries))
     if in_full:
         _print_provenance(arms_progress)
     total = sum(progress.arm.shards for progress in arms_progress)
     done = total - sum(len(progress.missing) for progress in arms_progress)
     folder = results.root.path if results.root.is_local else results.root.name
-    own = {progress.arm.table for progress in arms_progress}
-    whose = f" of the {min(own)}" if len(own) == 1 and own <= FOLLOW_UPS.keys() else ""
+    kind, *others = {progress.kind for progress in arms_progress}
+    whose = f" of the {kind.name}" if kind.source and not others else ""
     print(f"{done} of {total} shards{whose} are in {printable(folder)}")
     if results.has("report.html"):
         print(f"The report is {printable(folder.rstrip('/'))}/report.html")
@@ -227,7 +199,7 @@ def _print_curves(arms: list[ArmProgress]) -> None:
     every = sorted({k for progress in arms for k in (0, *progress.arm.lengths)})
     steps = min(len(every), _MOST_LENGTHS) - 1
     lengths = [every[round(n * (len(every) - 1) / max(steps, 1))] for n in range(steps + 1)]
-    goal = goal_in(arms[0].arm.shared).name
+    goal = arms[0].arm.goal.name
     asked = "" if goal == "say" else f", under the goal {printable(goal)}"
     print(f"Share of pairs reached with a prompt of at most k tokens{asked}:\n")
     names = ["model", "precision", "method", "pairs", *(f"k={k}" for k in lengths)]
@@ -264,9 +236,15 @@ def _print_headlines(results: Results, arms: list[ArmProgress]) -> None:
         print("", *(text.format(missed="the longest k + 1") for text in glosses), "", sep="\n")
 
 
-def _print_summaries(results: Results, names: list[str]) -> None:
+def _summary(kind: TableKind) -> tuple[str, str] | None:
+    """Its heading and its query."""
+    sql = PROBES[kind.name].summary if kind.name in PROBES else kind.summary
+    return (kind.heading or kind.name, sql) if sql else None
+
+
+def _print_summaries(results: Results, summaries: dict[str, str]) -> None:
     with analysis.database(results.tables(quietly=True)) as connection:
-        for heading, sql in map(_SUMMARIES.__getitem__, names):
+        for heading, sql in summaries.items():
             if (table := pa.table(connection.sql(sql))).num_rows:
                 print(f"{heading}:\n")
                 print_table(table)

@@ -17,6 +17,7 @@ from pipeline.report.page import report_after_run
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Job, Study
 from pipeline.settings.study_file import StudyFile, bundled_study, method_entry
+from pipeline.store.kinds.registry import kind_of
 from pipeline.workflows.corpus.settings import DrawSettings
 from pipeline.workflows.probes.base import Probe
 from pipeline.workflows.probes.explore import Explore
@@ -77,7 +78,7 @@ def _run_file(file: StudyFile, flags: dict[str, Any], dry_run: bool) -> None:
 
 
 def show_estimate(estimates: list["Estimate"]) -> None:
-    unit = "lengths" if estimates[0].arm.table == "universal" else "pairs"
+    unit = kind_of(estimates[0].arm).unit
     rows = [
         {
             "model": each.arm.model,

@@ -43,6 +43,17 @@ class Pair:
         return sum(len(ids) if ids else len(text or "") / 4 for text, ids in sides)
 
 
+@dataclass(frozen=True)
+class Claim:
+    """That a prompt reaches a pair. The prompt is vectors, or else ids, or else text."""
+
+    pair: Pair
+    prompt: str | None = None
+    prompt_ids: list[int] | None = None
+    vectors: Floats | None = None
+    margin: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """One row of the `outcomes` table: was this pair reached with at most `k` tokens?"""

@@ -14,13 +14,12 @@ from pipeline.analysis.rows import KEY, SEARCH, ArmKey, Row, arm_namer, arm_of, 
 from pipeline.core.errors import InputError, PairError
 from pipeline.core.records import Pair
 from pipeline.core.text import printable, visible
-from pipeline.goals.registry import goal_in
 from pipeline.pairs.read import NamedColumns
 from pipeline.report.replay_code import ReplayCode, model_of
 from pipeline.report.study import StudyCurves, condition_of
 from pipeline.report.wording import counted
+from pipeline.store.arm import Arm
 from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.store.manifest import Arm, framing_of
 
 _MOST_ROWS, _MOST_BYTES = 40_000, 4_000_000  # of outcomes that are read, and of the page's data
 _EXAMPLES = 12  # for a reader without scripts
@@ -111,7 +110,7 @@ def _rounded(number: float | None) -> float | None:
 
 def _named_columns(arm: Arm, pairs: ds.Dataset | None, ids: set[str]) -> dict[str, Pair] | None:
     """The pairs as they were given, if the framing or the goal names a column of them."""
-    named = NamedColumns.of(framing_of(arm), goal_in(arm.shared))
+    named = NamedColumns.of(arm.framing, arm.goal)
     if not named.names:
         return None
     if pairs is None:

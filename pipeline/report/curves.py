@@ -20,10 +20,10 @@ from pipeline.analysis.rows import (
     thin_rows,
 )
 from pipeline.analysis.views import BEST_KNOWN
-from pipeline.goals.registry import goal_in
 from pipeline.report.study import StudyCurves, condition_of, lines_and_panels, shortened
 from pipeline.report.summary import cost_cells, prompt_cells
 from pipeline.report.wording import SPLITS, Estimate, counted, k_axis, percent
+from pipeline.store.kinds.universal import UNIVERSAL
 
 _MOST_LENGTHS = 3  # in the figure of sizes
 _MOST_CURVES = 5  # in a panel. With more, each family of models gets a row of its own.
@@ -67,7 +67,7 @@ def table(study: StudyCurves) -> Iterator[Section]:
     pairs = "pairs" if "pairs" in rows[0] else counted(curves[0][0]["pairs"], "pair")
     prompt = "prompt of at most k tokens" if study.tokens else "soft prompt of at most k vectors"
     symbol, article = ("The", "a") if study.y[0] == "share" else ("ε(k), the", "no")
-    goals = {goal_in(arm.shared).achievement("the model") for arm in study.arms.values()}
+    goals = {arm.goal.achievement("the model") for arm in study.arms.values()}
     caption = (
         f"{symbol} share of {pairs} for which {article} {prompt} was found that "
         f"{goals.pop() if len(goals) == 1 else 'meets its own goal'}, with 95% intervals. "
@@ -214,7 +214,7 @@ def universal(study: StudyCurves, rows: list[Row]) -> Section:
         f"{_what(study)} by one prompt, with 95% intervals that resample states. "
         "The search saw only the training pairs."
     )
-    prompts = study.database.rows(views.UNIVERSAL_SUMMARY)
+    prompts = study.database.rows(UNIVERSAL.summary)
     table = shortened([row | {split: percent(row[split]) for split in SPLITS} for row in prompts])
     table_caption = (
         "The prompt for each k, and the shares of the training and the held-out pairs that it "

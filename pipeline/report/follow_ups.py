@@ -16,7 +16,7 @@ def miss_rate(study: StudyCurves) -> Iterator[Section]:
     if not study.tokens or study.is_exact:
         return
     rows = [with_share(row, "true_") for row in study.ask("FROM miss_rate")]
-    judged = [row for row in rows if study.arms[arm_of(row)].settings.get("name") != "exhaustive"]
+    judged = [row for row in rows if study.arms[arm_of(row)].method_name != "exhaustive"]
     if not judged:
         yield Section("Miss rate", _UNMEASURED)
         return

@@ -9,7 +9,8 @@ import numpy as np
 from pipeline.analysis.rows import SEARCH, Named, short_names
 from pipeline.core.errors import InputError, suggest
 from pipeline.report.wording import restriction
-from pipeline.store.manifest import Arm
+from pipeline.store.arm import Arm
+from pipeline.store.kinds.registry import kind_of
 
 # A family, or a run's checkpoints, has one hue, from light to dark in the study's order. The first
 # four middles are Okabe and Ito's, which readers with any colour vision can tell apart.
@@ -83,7 +84,7 @@ def names_of(
 
 def _method_labels(arms: Sequence[Arm], soft: set[str]) -> dict[str, str]:
     """A search is called by what it looks for, and by its method only where that leaves two."""
-    searches = [arm for arm in arms if arm.table in ("outcomes", "universal")]
+    searches = [arm for arm in arms if arm.first_pairs and not kind_of(arm).source]
     plain = "echo allowed" if any(map(restriction, searches)) else "token prompts"
     kinds = {
         arm.method: "soft prompts" if arm.method in soft else restriction(arm) or plain

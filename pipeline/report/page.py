@@ -23,11 +23,13 @@ from pipeline.report.names import aliases, names_of
 from pipeline.report.study import Choices, StudyCurves, opened
 from pipeline.report.tables import as_latex, as_markdown, cell
 from pipeline.settings.study import Job
+from pipeline.store.arm import Arm
 from pipeline.store.atomic import write
 from pipeline.store.folder import REPORT
-from pipeline.store.manifest import Arm
+from pipeline.store.kinds.outcomes import OUTCOMES, TRACES
+from pipeline.store.kinds.registry import KINDS, kind_of
+from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.results import Results
-from pipeline.store.schema import FOLLOW_UPS
 from pipeline.workflows.probes.registry import PROBES
 
 log = logging.getLogger(__name__)
@@ -86,7 +88,7 @@ def write_report(
         makers = (*STUDY_SECTIONS, *_ON_REQUEST * choices.everything) if study.rows else ()
         sections = [each for make in makers for each in make(study)]
         headline, lead = summary.opening(study) if study.rows else ("", "")
-        if "universal" in tables and (rows := study.ask_all("FROM curve_universal")):
+        if UNIVERSAL.name in tables and (rows := study.ask_all("FROM curve_universal")):
             sections.append(curves.universal(study, rows))
             if not headline:
                 headline, lead = summary.universal_opening(rows, arms_progress)
@@ -120,16 +122,16 @@ def _beside(first: StoragePath, others: list[StoragePath]) -> StoragePath:
 
 
 def _soft_methods(database: Database, tables: Collection[str]) -> set[str]:
-    sources = {"outcomes": "internal.arms", "universal": "universal"}
+    sources = {OUTCOMES.name: "internal.arms", UNIVERSAL.name: UNIVERSAL.name}
     sql = "SELECT DISTINCT method FROM {} WHERE prompt_kind = 'embeddings'".format
     return {r["method"] for n in sources if n in tables for r in database.rows(sql(sources[n]))}
 
 
 def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
     """In the order in which they were named, and then their calibrations and transfers."""
-    follow = [arm for arm in arms if arm.table in FOLLOW_UPS]
+    follow = [arm for arm in arms if kind_of(arm).source]
     is_chosen, models = bool(models or methods), _named("model", models, aliases(arms, "model"))
-    arms = [arm for arm in arms if arm.table not in FOLLOW_UPS]
+    arms = [arm for arm in arms if not kind_of(arm).source]
     methods = _named("method", methods, aliases(arms, "method"))
     kept = [arm for arm in arms if arm.model in models and arm.method in methods]
     if arms and not kept:
@@ -139,10 +141,8 @@ def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) 
         )
     if is_chosen:
         kept.sort(key=lambda arm: (models.index(arm.model), methods.index(arm.method)))
-    # A transfer's model is the one that replays. Its method names the arm that found the prompts.
-    owners = {("calibration", arm.model) for arm in kept}
-    owners |= {("transfer", f"{arm.model}, {arm.precision}, {arm.method}") for arm in kept}
-    return kept + [a for a in follow if {(a.table, a.model), (a.table, a.method)} & owners]
+    ties = {(kind, kind.tie(arm)) for kind in KINDS.values() if kind.source for arm in kept}
+    return kept + [arm for arm in follow if (kind_of(arm), kind_of(arm).tie(arm)) in ties]
 
 
 def _named(flag: str, given: Sequence[str], known: dict[str, str]) -> list[str]:
@@ -153,7 +153,7 @@ def _named(flag: str, given: Sequence[str], known: dict[str, str]) -> list[str]:
 
 
 def _other_sections(database: Database, tables: Collection[str]) -> Iterator[Section]:
-    if "traces" in tables:
+    if TRACES.name in tables:
         yield from search.progress(database)
     for table, probe in PROBES.items():
         if table in tables and database.rows(f"SELECT 1 FROM {table} WHERE error IS NULL LIMIT 1"):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from pipeline.core.errors import InputError
-from pipeline.core.records import IN_MEMORY, Pair
-from pipeline.store.manifest import Arm, framing_of
+from pipeline.core.records import Pair
+from pipeline.store.arm import Arm
 from pipeline.store.progress import ArmProgress
 from pipeline.workflows.audit.claims import job_of, spec_of
 
@@ -95,7 +95,7 @@ class ReplayCode:
 
 def model_of(arm: Arm) -> "ModelInfo":
     """Raises `InputError` unless the very files that were studied can be read."""
-    if arm.revision.startswith(IN_MEMORY):
+    if arm.in_memory:
         raise InputError("The model was in memory, and the results do not hold its weights.")
     if not (Path(arm.folder).is_dir() if arm.folder else re.match("[0-9a-f]{40}", arm.revision)):
         raise InputError("The model's files were not found.")
@@ -104,7 +104,7 @@ def model_of(arm: Arm) -> "ModelInfo":
     spec, level = spec_of(arm), source.log.level
     source.log.setLevel(logging.ERROR)  # The run has warned of its framing.
     try:
-        model = source.describe(spec, job_of(spec, framing_of(arm)))
+        model = source.describe(spec, job_of(spec, arm.framing))
     finally:
         source.log.setLevel(level)
     if model.revision != arm.revision:

@@ -13,12 +13,13 @@ import pyarrow.dataset as ds
 from pipeline.analysis import views
 from pipeline.analysis.charts import MOST_LINES, Chart, Heatmaps, Section
 from pipeline.analysis.rows import KEY, ArmKey, Row, arm_namer, arm_of, grouped
-from pipeline.analysis.views import curve_of
 from pipeline.core.errors import InputError, suggest
 from pipeline.report.study import StudyCurves, condition_of, shortened, subject
 from pipeline.report.wording import RESTRICTIONS, counted, k_axis, percent, prompt_noun, restriction
+from pipeline.store.arm import Arm
 from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.store.manifest import Arm
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.sql import curve_of
 
 PAIR_GROUPS = "pair_groups"  # the database's name for what `pair_groups` gives
 
@@ -149,7 +150,7 @@ def _counting(study: StudyCurves) -> Iterator[Chart]:
         caption += f" Each rule is measured by a search that kept to it: {', '.join(methods)}."
     else:
         caption += " The curve without echo was not measured: add a method with echo: false."
-    if not arms[study.first].shared.get("typed_only"):
+    if not arms[study.first].typed_only:
         caption += " That of typed prompts was not measured: it takes a study with --typed-only."
     plot = study.lines(rows, itemgetter("counting"), itemgetter("panel"))
     yield Chart("by_counting", caption, rows, plot)
@@ -157,9 +158,9 @@ def _counting(study: StudyCurves) -> Iterator[Chart]:
 
 def _stricter(key: ArmKey, arms: dict[ArmKey, Arm]) -> list[ArmKey]:
     """An arm of the same model for each stricter rule, and of the same method if there is one."""
-    method, own = arms[key].settings.get("name"), subject(vars(arms[key]))
+    method, own = arms[key].method_name, subject(vars(arms[key]))
     others = [each for each, arm in arms.items() if subject(vars(arm)) == own]
-    others.sort(key=lambda other: arms[other].settings.get("name") != method)
+    others.sort(key=lambda other: arms[other].method_name != method)
     by_rule = {restriction(arms[other]): other for other in reversed(others)}
     rules = RESTRICTIONS[RESTRICTIONS.index(restriction(arms[key])) + 1 :]
     return [by_rule[rule] for rule in rules if rule in by_rule]
@@ -171,7 +172,7 @@ def _rule(arm: Arm) -> str:
 
 def pair_groups(tables: Mapping[str, ds.Dataset], name: str) -> pa.Table:
     """Each pair's `band` in that column, as text, and the `place` of that among the bands."""
-    if "pairs" not in tables or "outcomes" not in tables:
+    if "pairs" not in tables or OUTCOMES.name not in tables:
         raise InputError(
             "--by splits a study's outcomes by its pairs, and these results lack them."
         )

@@ -21,8 +21,11 @@ from pipeline.analysis.rows import (
     grouped,
     thinned,
 )
-from pipeline.analysis.views import BEST_KNOWN, IS_TOKENS, curve_of
+from pipeline.analysis.views import BEST_KNOWN, IS_TOKENS
 from pipeline.report.wording import NOTHING, Estimate, k_axis, restriction
+from pipeline.store.kinds.kind import TableKind
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.sql import curve_of
 from pipeline.store.progress import ArmProgress
 
 _MEMORY = "700MB"  # for the database, which spills the rest to disk
@@ -66,7 +69,7 @@ def headlines(database: Database, arms: Iterable[ArmProgress]) -> dict[ArmKey, R
         FROM chances WHERE prompt_length > 0 GROUP BY ALL HAVING count(probability) > 0"""
     )
     rows, chances = {}, {arm_of(row): row for row in medians}
-    progress = by_key(arms, "outcomes")
+    progress = by_key(arms, OUTCOMES)
     for key, own in grouped(counts, arm_of).items():
         finished = [row for row in own if row["pairs"] == own[0]["pairs"]]
         rows[key] = headline(database, key, [row["k"] for row in finished]) | {
@@ -87,7 +90,7 @@ class StudyCurves:
     """
 
     def __init__(self, database: Database, arms: Iterable[ArmProgress], choices: Choices) -> None:
-        self.database, self.progress, self.choices = database, by_key(arms, "outcomes"), choices
+        self.database, self.progress, self.choices = database, by_key(arms, OUTCOMES), choices
         self.arms = {key: each.arm for key, each in self.progress.items()}
         self.stored = self.ask_all("FROM curve") if self.arms else []
         pairs = {arm_of(row): row["pairs"] for row in self.stored if row["k"] == 0}
@@ -190,8 +193,8 @@ def subject(row: Row) -> tuple[str, str, str]:
     return row["model"], row["precision"], condition_of(row)
 
 
-def by_key(arms: Iterable[ArmProgress], table: str) -> dict[ArmKey, ArmProgress]:
-    return {arm_of(vars(each.arm)): each for each in arms if each.arm.table == table}
+def by_key(arms: Iterable[ArmProgress], kind: TableKind) -> dict[ArmKey, ArmProgress]:
+    return {arm_of(vars(each.arm)): each for each in arms if each.kind is kind}
 
 
 def shortened(table: list[Row], *optional: str) -> list[Row]:

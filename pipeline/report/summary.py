@@ -26,13 +26,14 @@ from pipeline.report.wording import (
     counted,
     result,
 )
+from pipeline.store.arm import Arm
 from pipeline.store.footer import TIES, ties_in_words
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.registry import kind_of
+from pipeline.store.kinds.universal import UNIVERSAL
+from pipeline.store.manifest import Manifest
 from pipeline.store.progress import ArmProgress
-from pipeline.store.schema import FOLLOW_UPS
 
-# These keep a study's first values when it is deepened, and an arm has the present ones.
-_DEEPENED = ("budget", "lengths", "pairs")
 GLOSSES = {
     "mean least k": "Mean least k: the length that a pair needs, with a miss counted as {missed}.",
     "rate": "Rate: r in ε(k) = ε(0) exp(-rk), where that fits; ε is the share not reached.",
@@ -135,7 +136,7 @@ def universal_opening(rows: list[Row], arms: list[ArmProgress]) -> tuple[str, st
     first = arm_of(min(rows, key=lambda row: row["prompt_kind"] != "tokens"))
     curves = grouped([row for row in rows if arm_of(row) == first], lambda row: row["split"])
     split = "test" if "test" in curves else "train"
-    progress, trained = by_key(arms, "universal")[first], curves["train"][-1]
+    progress, trained = by_key(arms, UNIVERSAL)[first], curves["train"][-1]
     return f"One {result(progress.arm, curves[split], SPLITS[split])}", (
         f"It was found on {counted(trained['pairs'], 'training pair')}, and reaches "
         f"{1 - trained['epsilon']:.1%} of those. {budget_of(progress, 'for each length')} "
@@ -158,13 +159,12 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
             "a length out until all of its pairs have it."
         )
     for each in arms_progress:
-        if each.arm.table in FOLLOW_UPS and not each.complete:
+        if each.kind.source and not each.complete:
             yield f"The {each.arm.table} has missing or failed rows. reach status says which."
-        elif each.arm.table != "outcomes" and not each.complete:
-            inputs = "lengths" if each.arm.table == "universal" else "inputs"
+        elif each.kind is not OUTCOMES and not each.complete:
             yield (
                 f"{each.arm.table} ({each.arm.method}) on {each.arm.model}: of {each.arm.inputs:,} "
-                f"{inputs}, {each.arm.inputs - each.tally.inputs:,} are missing and "
+                f"{each.kind.unit}, {each.arm.inputs - each.tally.inputs:,} are missing and "
                 f"{each.tally.errors:,} failed."
             )
     if len(study.last) > MOST_LINES:
@@ -187,8 +187,8 @@ def _state_of_study(study: StudyCurves) -> str:
 
 
 def settings(study: StudyCurves, arms: list[Arm], manifests: list[Manifest]) -> Iterator[Section]:
-    arms = [arm for arm in arms if arm.table not in FOLLOW_UPS]  # They have the study's settings.
-    shared = {arm.condition or arm.table: _listed(_lasting(arm.shared)) for arm in arms}
+    arms = [arm for arm in arms if not kind_of(arm).source]  # They have the study's settings.
+    shared = {arm.condition or arm.table: _listed(arm.question) for arm in arms}
     libraries = (_listed(versions) for each in manifests for versions in each.libraries[-1:])
     sentences = [f"For {name}, {listed}" for name, listed in shared.items() if listed]
     text = ". ".join(filter(None, dict.fromkeys((*sentences, *libraries))))
@@ -220,12 +220,8 @@ def _settings_row(arm: Arm) -> Row:
         "revision": arm.revision.removeprefix("sha256:")[:10],
         **arm_cells(vars(arm)),
         "inputs": arm.inputs,
-        "settings": _listed(present | _lasting(arm.defaults | arm.settings)),
+        "settings": _listed(present | arm.method_settings),
     }
-
-
-def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in _DEEPENED}
 
 
 def _listed(settings: dict[str, Any]) -> str:

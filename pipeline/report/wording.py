@@ -2,8 +2,7 @@
 
 from pipeline.analysis.rows import Row, label_of
 from pipeline.core.text import Numeral
-from pipeline.goals.registry import goal_in
-from pipeline.store.manifest import Arm
+from pipeline.store.arm import Arm
 from pipeline.store.progress import ArmProgress
 
 NOTHING = Numeral("\N{EN DASH}")
@@ -30,15 +29,13 @@ class Estimate(Numeral):
 
 
 def restriction(arm: Arm) -> str:
-    if arm.settings.get("overlap") is False:
-        return "no overlap"
-    return "no echo" if arm.settings.get("echo") is False else ""
+    return RESTRICTIONS[2 - arm.echo - arm.overlap]
 
 
 def prompt_noun(arm: Arm, size: str = "") -> str:
     """Such as "typed prompt of at most 8 tokens with no echo", where `size` follows "prompt"."""
     ban = f" with {restriction(arm)}" if restriction(arm) else ""
-    return f"{'typed ' * bool(arm.shared.get('typed_only'))}prompt{size}{ban}"
+    return f"{'typed ' * arm.typed_only}prompt{size}{ban}"
 
 
 def result(arm: Arm, curve: list[Row], noun: str = "pair") -> str:
@@ -49,7 +46,7 @@ def result(arm: Arm, curve: list[Row], noun: str = "pair") -> str:
         prompt = f"soft prompt of at most {counted(last['k'], 'vector')}"
     baseline = f", against {1 - base['epsilon']:.1%} with no prompt" * (base["k"] == 0)
     return (
-        f"{prompt} {goal_in(arm.shared).achievement(label_of(last['model']))} for "
+        f"{prompt} {arm.goal.achievement(label_of(last['model']))} for "
         f"{1 - last['epsilon']:.1%} of {counted(last['pairs'], noun)} (95% interval "
         f"{1 - last['epsilon_high']:.1%} to {1 - last['epsilon_low']:.1%}){baseline}."
     )

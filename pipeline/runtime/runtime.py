@@ -28,13 +28,6 @@ from pipeline.verifier.verdict import Replay, Verdict, Write
 
 _BATCHES_A_ROUND = 4  # that the live searches should fill
 _KEPT = 4  # what a token weighs in a batch while every layer keeps its key and value
-# A few minutes' arithmetic, on a CPU worker and on a GPU.
-_OPERATIONS_IN_MINUTES = {False: 3e13, True: 3e16}
-
-
-def passes_in_minutes(parameters: int, tokens: float, on_gpu: bool) -> float:
-    """About how many a worker can afford to lose."""
-    return _OPERATIONS_IN_MINUTES[on_gpu] / (2 * parameters * tokens)
 
 
 class Runtime:
@@ -108,10 +101,6 @@ class Runtime:
         if self._may_look_ahead and max(map(len, problem.answers)) > 1:
             return math.inf  # A batch shows the model the whole answer, and this one may look.
         return problem.goal.rounding(self.checked.rounding, problem.answers)
-
-    def passes_to_save_after(self, tokens: int) -> float:
-        """For sequences of so many tokens."""
-        return passes_in_minutes(self.model.parameters, tokens, self.model.device.type == "cuda")
 
     @standard_modes()
     def run(self, steps: Steps[Any]) -> Any:

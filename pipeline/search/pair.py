@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import pairwise
 
 from pipeline.core.errors import PairError
@@ -18,8 +17,10 @@ from pipeline.search.evaluator import Evaluator
 from pipeline.search.findings import Trace
 from pipeline.search.method import Search
 from pipeline.search.prompts import PromptKey, key_of
+from pipeline.search.resumable import Resumable, Rows
 from pipeline.search.rows import (
     Row,
+    arm_columns,
     pair_columns,
     prompt_of,
     restore,
@@ -27,7 +28,8 @@ from pipeline.search.rows import (
     verdict_columns,
 )
 from pipeline.search.state import SearchState
-from pipeline.store.due import Bookmark, Due, bookmark_after, work_due
+from pipeline.store.due import Bookmark, Due, work_due
+from pipeline.store.kinds.outcomes import TRACES
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay, Write
 
@@ -59,12 +61,13 @@ class OnePair(Evaluator):
         return self.as_text[key]
 
 
-class PairSearch:
+class PairSearch(Resumable):
     def __init__(
         self, runtime: Runtime, search: Search, name: str, problem: Problem, shard: ShardState
     ) -> None:
+        super().__init__(name, shard)
         self._search, self._model, self.problem = search, runtime.model, problem
-        self._earlier, rows = shard.bookmarks.get(name), shard.rows_of(name)
+        self._table, rows, notes = shard.kind.name, self._rows, self._notes
         self._stored = {row["k"]: row for row in rows}
         self._writes_output = shard.columns is None or "base_output" in shard.columns
         self._base_output = rows[0].get("base_output") if rows else None
@@ -75,12 +78,11 @@ class PairSearch:
         account = Account((0, *search.depth.lengths), problem.passes)
         tokens = search.allowed_tokens(runtime.model.vocabulary, problem.accepted)
         self._state = state = SearchState(pair, account, tokens, Trace() if search.trace else None)
-        notes = self._earlier.notes if self._earlier else {}
         restore(state, rows, notes, runtime.model)
         for row in rows:
             if row["reached"] and row["reached_as_text"] is not None:
                 pair.as_text.setdefault(key_of(prompt_of(row)), row["reached_as_text"])
-        for point in shard.rows_of(name, "traces"):
+        for point in shard.rows_of(name, TRACES):
             if state.trace and point["passes"] <= account.spent:  # A kill may leave later ones.
                 state.trace.add(point["k"], point["passes"], point["loss"], point["margin"])
 
@@ -111,7 +113,6 @@ class PairSearch:
 
     @property
     def has_news(self) -> bool:
-        """Whether an unfinished search is worth saving."""
         spent_before = sum(row["passes"] for row in self._stored.values())
         has_base = self._state.findings.confirmed().get(NO_PROMPT) is not None
         return has_base and self._state.account.spent > spent_before
@@ -165,7 +166,14 @@ class PairSearch:
                 self._state.account.book(0, 0, reply.seconds)
                 self._set_base_output(reply.answer)
 
-    def rows(self) -> Iterator[Row]:
+    def saved(self, *, unfinished: bool) -> tuple[dict[str, Rows], Bookmark]:
+        names = arm_columns(self._search, self._model) | {"pair_id": self.name}
+        tables = {self._table: [names | row for row in self._outcomes()]}
+        if trace := self._state.trace:
+            tables[TRACES.name] = [names | {"k": k} | point._asdict() for k, point in trace]
+        return tables, self._mark(tables[self._table], unfinished=unfinished)
+
+    def _outcomes(self) -> Iterator[Row]:
         state, model, problem = self._state, self._model, self.problem
         findings, account = state.findings.confirmed(), state.account
         base, reached_after = findings.get(NO_PROMPT), findings.passes_to_reach()
@@ -194,10 +202,7 @@ class PairSearch:
                     row["prompt_embeddings"] = finding.prompt.tolist()  # on its first row alone
             yield row | columns
 
-    def trace_rows(self) -> list[Row]:
-        return [{"k": k, **point._asdict()} for k, point in self._state.trace or ()]
-
-    def bookmark(self, rows: Sequence[Row], *, unfinished: bool) -> Bookmark:
+    def _mark(self, rows: Sequence[Row], *, unfinished: bool) -> Bookmark:
         findings, earlier, depth = (
             self._state.findings.confirmed(),
             self._earlier,
@@ -207,17 +212,16 @@ class PairSearch:
         if self.driver.exhausted:
             left.difference_update(self._due.lengths)
         was_final = bool(earlier and earlier.final) and left.isdisjoint(self._due.lengths)
-        final = self.driver.pruned and (was_final or not left)
+        final = self.driver.pruned and (was_final or not left) and not unfinished
         failed = any(row["error"] and row["error"] != self._too_long.get(row["k"]) for row in rows)
-        mark = bookmark_after(depth, earlier, final=final, failed=failed, unfinished=unfinished)
         missed = range(1, int(min(findings.shortest, max(depth.lengths, default=0) + 1)))
         notes = self._state.saved(missed) | (self._due.noted(depth) if unfinished else {})
-        notes["pruned"] = self.driver.pruned and 1 < findings.shortest < math.inf and not mark.final
+        notes["pruned"] = self.driver.pruned and 1 < findings.shortest < math.inf and not final
         # The rows give these for the study's own lengths, and another length may be added.
         notes["reached"] = [
             e for e in findings.passes_to_reach().items() if e[0] not in self._state.account.ks
         ]
-        return replace(mark, notes={name: note for name, note in notes.items() if note})
+        return self._bookmark(depth, notes, final=final, failed=failed, unfinished=unfinished)
 
     def _status(self, k: int, *, reached: bool, has_base: bool) -> Row:
         """An error concerns only the lengths that were searched, and undoes no stored miss."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -160,8 +159,8 @@ class SearchState:
         if not self.can_replay:
             raise BudgetSpent
 
-    def _verdict(self, prompt: Prompt, *, alone: bool = False) -> Steps[Verdict]:
-        return self.ask(Replay(self.evaluator.problem, prompt, alone), len(prompt))
+    def _verdict(self, prompt: Prompt) -> Steps[Verdict]:
+        return self.ask(Replay(self.evaluator.problem, prompt), len(prompt))
 
     def _enter(self, prompt: Prompt, verdict: Verdict) -> Steps[None]:
         if not math.isfinite(verdict.loss) or not (yield from self._admits(prompt, verdict)):
@@ -178,11 +177,11 @@ class SearchState:
         return key_of(prompt) not in self._refused
 
     def _check_alone(self, finding: Finding) -> Steps[bool]:
-        """By `generate` on a batch of one, which on a GPU costs as much as a hundred passes."""
         prompt, from_batch, spent = finding
-        verdict = yield from self._verdict(prompt, alone=True)
+        claim = Replay(self.evaluator.problem, prompt)
+        verdict = yield from self.account.decided(claim, from_batch, len(prompt))
         if not (yield from self._admits(prompt, verdict)):
             self.findings.forget(prompt)
             return False
-        self.findings.enter(prompt, replace(verdict, perplexity=from_batch.perplexity), spent)
+        self.findings.enter(prompt, verdict, spent)
         return verdict.reached

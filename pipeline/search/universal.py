@@ -10,6 +10,7 @@ from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.core.errors import InputError, PairError
@@ -21,17 +22,17 @@ from pipeline.search.account import Account
 from pipeline.search.driver import Driver, own_generator
 from pipeline.search.evaluator import AllPairs
 from pipeline.search.method import Search
+from pipeline.search.resumable import Resumable, Rows, run_searches
 from pipeline.search.rows import Row, arm_columns, pair_columns, prompt_of
 from pipeline.search.state import SearchState
-from pipeline.store.due import Depth, bookmark_after
-from pipeline.store.schema import UNIVERSAL
+from pipeline.store.due import Bookmark, Depth
+from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay
 
 _FEWEST_PROBLEMS, _FEWEST_CANDIDATES = 4, 200  # to begin with
 # A prompt that only just works on the states that it has seen fails on many others.
 _MOST_EXTRA_MARGIN = 3
-_PASSES_PER_REPLAY = 20  # Between two saves, the search spends at least so many times their cost.
 
 
 def universal_shard(
@@ -43,13 +44,12 @@ def universal_shard(
 ) -> Steps[dict[str, pa.Table]]:
     (k,) = lengths
     length = _Length(search.at(shard.depth, shard.ranking), splits, runtime, k, shard)
-    load = search.method.step_width() * sum(p.length(k) for p in length.train[:32])
-    yield Parallel([length.run()], [load])
+    tables = yield from run_searches([length], {(length,): length.run()}, shard)
     shard.done = 1
-    return length.tables()
+    return tables()
 
 
-class _Length:
+class _Length(Resumable):
     def __init__(
         self,
         search: Search,
@@ -58,72 +58,79 @@ class _Length:
         k: int,
         shard: ShardState,
     ) -> None:
+        super().__init__(str(k), shard)
         self._search, self._runtime, self._k, self._shard = search, runtime, k, shard
         self._problems: dict[str, Problem] = {}
-        self._rows: dict[str, Row] = {
+        self._by_pair: dict[str, Row] = {
             pair.pair_id: {"pair_id": pair.pair_id, "split": split} | self._pose(pair)
             for split, pairs in splits.items()
             for pair in pairs
         }
         self.train = list(filter(None, (self._problems.get(p.pair_id) for p in splits["train"])))
-        self._total = Account()  # of all stages and replays
+        self.load = search.method.step_width() * sum(p.length(k) for p in self.train[:32])
+        self._total = Account()  # of all stages that have ended, and of replays
         self._shown: Prompt | None = None  # the prompt that the rows are of
-        self._earlier = shard.bookmarks.get(str(k))
-        self._restore(shard.rows_of(str(k)))
-        self._best: Prompt | None = self._shown
-        notes = self._earlier.notes if self._earlier else {}
-        self._size, self._extra_margin = notes.get("stage", (0, 0))
-        self._saved: dict[str, Any] = notes.get("search", {})  # of a stage that has yet to succeed
+        self._restore(self._rows)
+        best = self._notes.get("best")
+        kind: Any = np.int64 if np.ndim(best) == 1 else np.float32
+        self._best: Prompt | None = np.array(best, kind) if best else self._shown
+        self._size, self._extra_margin = self._notes.get("stage", (0, 0))
+        self._saved: dict[str, Any] = self._notes.get(
+            "search", {}
+        )  # of a stage that has yet to succeed
+        self._live: tuple[SearchState, float] | None = None  # a stage, and what it began with
+        self._final = self._failed = False
+
+    @property
+    def has_news(self) -> bool:
+        return self._live is not None
 
     def run(self) -> Steps[None]:
+        replays = sum(problem.passes for problem in self._problems.values())
+        stop = self._search.depth.most_passes - 2 * replays  # each perhaps again, alone
         try:
             if self._shard.failure or not self.train:
                 raise PairError(self._shard.failure or "No pair is left to train on.")
-            self._mark(final=(yield from self._find() if self._k else self._replay(NO_PROMPT)))
+            self._final = not self._k or (yield from self._stages(stop))
+            if self._best is not self._shown or self._best is None:
+                yield from self._replay(NO_PROMPT if self._best is None else self._best)
         except PairError as error:
-            for row in self._rows.values():
+            for row in self._by_pair.values():
                 row["error"] = row.get("error") or (None if row.get("reached") else str(error))
-            self._mark(final=True, failed=True)
+            self._final = self._failed = True
 
-    def tables(self) -> dict[str, pa.Table]:
+    def saved(self, *, unfinished: bool) -> tuple[dict[str, Rows], Bookmark]:
+        """Until it ends, the rows are of the last prompt that was replayed on every pair."""
+        notes: dict[str, Any] = {"stage": [self._size, self._extra_margin], "search": self._saved}
+        spent = self._total.spent
+        if self._live and unfinished:
+            state, had = self._live
+            spent += state.account.spent - had
+            best = self._best is not self._shown and self._best is not None and self._best.tolist()
+            notes |= {"search": state.saved([self._k]), "best": best}
+        depth = Depth(self._search.depth.budget, (self._k,) if self._k else ())
+        how = {"final": self._final, "failed": self._failed, "unfinished": unfinished}
+        return {UNIVERSAL.name: self._table(spent)}, self._bookmark(depth, notes, **how)
+
+    def _table(self, spent: float) -> Rows:
         model, prompt = self._runtime.model, self._shown
         shared = arm_columns(self._search, model) | {"k": self._k, "reached": False}
-        shared |= {"passes": self._total.spent / len(self._rows)}
-        shared |= {"seconds": self._total.seconds[0] / len(self._rows)}
+        shared |= {"passes": spent / len(self._by_pair)}
+        shared |= {"seconds": self._total.seconds[0] / len(self._by_pair)}
         if prompt is not None:
             shared["prompt_length"] = len(prompt)
         if prompt is not None and self._search.method.prompt_kind == "tokens":
             shared |= {"prompt": model.vocabulary.decode(prompt), "prompt_ids": prompt.tolist()}
-        rows = [shared | row for row in self._rows.values()]
+        rows = [shared | row for row in self._by_pair.values()]
         if prompt is not None and is_soft(prompt):
             rows[0]["prompt_embeddings"] = prompt.tolist()
-        return {"universal": pa.Table.from_pylist(rows, UNIVERSAL)}
-
-    def _find(self) -> Steps[bool]:
-        """For a few minutes at a time, after which there are rows to save. Says if it is final."""
-        total, replays = self._total, sum(p.passes for p in self._problems.values())
-        limit = self._search.depth.most_passes - 2 * replays  # each perhaps again, alone
-        between_saves = self._runtime.passes_to_save_after(self.train[0].length(self._k))
-        between_saves = max(between_saves, _PASSES_PER_REPLAY * replays)
-        while True:
-            began = total.spent
-            stop = limit if began + 2 * between_saves > limit else began + between_saves
-            final = yield from self._stages(stop)
-            gave_up = total.spent - began < (stop - began) / 2
-            if self._best is not self._shown or self._best is None:
-                yield from self._replay(NO_PROMPT if self._best is None else self._best)
-            if stop == limit or final or gave_up:
-                return final
-            self._mark(final=False, unfinished=True)
-            self._shard.snapshot = self.tables
+        return rows
 
     def _stages(self, stop: float) -> Steps[bool]:
         """Until the passes would exceed `stop`. Says whether no more of them could help."""
         affordable = (stop - self._total.spent) / self.train[0].passes / _FEWEST_CANDIDATES
-        if (
-            self._search.method.default_budget is None
-        ):  # A sweep cannot take on more pairs half way.
-            affordable = math.inf
+        if self._search.method.default_budget is None:
+            affordable = math.inf  # A sweep cannot take on more pairs half way.
         size = max(self._size, int(min(affordable, len(self.train))), _FEWEST_PROBLEMS)
         self._size, self._saved = size, self._saved if size == self._size else {}
         while self._extra_margin <= _MOST_EXTRA_MARGIN:
@@ -160,6 +167,7 @@ class _Length:
         tokens = search.allowed_tokens(self._runtime.model.vocabulary, answers)
         state = SearchState(evaluator, account, tokens)
         state.restore(self._saved)
+        self._live = state, had
         # Until the last stage, a token that is spare now may be needed by the next.
         is_last = self._extra_margin == _MOST_EXTRA_MARGIN
         rng, runtime = own_generator(search.seed, name), self._runtime
@@ -169,6 +177,7 @@ class _Length:
             if self._best is not None and not self._saved:
                 yield from state.consider(self._best, math.inf)
             yield from Driver.run([driver])
+        self._live = None
         self._total.book(0, account.spent - had, sum(account.seconds.values()))
         if driver.error:
             raise PairError(driver.error)
@@ -178,18 +187,17 @@ class _Length:
         if self._best is None or self._best.tolist() != prompt.tolist():
             self._best = prompt
 
-    def _replay(self, prompt: Prompt) -> Steps[bool]:
+    def _replay(self, prompt: Prompt) -> Steps[None]:
         """Its verdicts replace the rows' own, unless it serves fewer of the training pairs."""
         claims = (Replay(problem, prompt) for problem in self._problems.values())
         verdicts = yield Parallel(list(map(self._total.confirmed, claims)))
-        rows = dict(self._rows)
+        rows = dict(self._by_pair)
         for name, verdict in zip(self._problems, verdicts, strict=True):
             error = None if math.isfinite(verdict.loss) else "The model's output is not a number."
             rows[name] = rows[name] | {"margin": verdict.margin, "loss": verdict.loss}
             rows[name] |= {"reached": verdict.reached and not error, "error": error}
-        if _served(rows) >= _served(self._rows):
-            self._rows, self._shown = rows, prompt
-        return True
+        if _served(rows) >= _served(self._by_pair):
+            self._by_pair, self._shown = rows, prompt
 
     def _pose(self, pair: Pair) -> Row:
         model = self._runtime.model
@@ -206,17 +214,9 @@ class _Length:
         for row in rows:
             self._total.book(0, row["passes"], row["seconds"])
             if row["pair_id"] in self._problems:
-                self._rows[row["pair_id"]] |= {name: row[name] for name in kept}
+                self._by_pair[row["pair_id"]] |= {name: row[name] for name in kept}
         if rows and rows[0]["prompt_length"] is not None:
             self._shown = prompt_of(rows[0])
-
-    def _mark(self, *, final: bool, failed: bool = False, unfinished: bool = False) -> None:
-        depth = Depth(self._search.depth.budget, (self._k,) if self._k else ())
-        mark = bookmark_after(
-            depth, self._earlier, final=final, failed=failed, unfinished=unfinished
-        )
-        notes = {"stage": [self._size, self._extra_margin], "search": self._saved}
-        self._shard.bookmarks[str(self._k)] = replace(mark, notes=notes)
 
 
 def _served(rows: dict[str, Row]) -> int:

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from pipeline.store.arm import Arm
 from pipeline.store.checksum import with_checksum
 from pipeline.store.due import Bookmark, Depth
-from pipeline.store.manifest import Arm
-from pipeline.store.schema import input_column
+from pipeline.store.kinds.kind import TableKind
 
 _NAME, _ARM, _PROVENANCE, _INPUTS, _BOOKMARKS, _NOTES = (
     f"llm-reachability.{key}"
@@ -75,15 +75,12 @@ class ShardFile:
     def columns(self) -> list[str]:
         return list(self._file.schema_arrow.names)
 
-    def footer(self, depth: Depth, *, notes: bool = False) -> Footer:
-        """What a file does not say is worked out from its rows, which were made at that `depth`."""
-        provenance = json.loads(self._entry(_PROVENANCE) or "[]")
-        if kinds := self._entry(_BOOKMARKS):
-            marks = _from_json(kinds, (self._entry(_NOTES) if notes else None) or "{}")
-        else:
-            rows = self.read(*{input_column(self.columns), "split", "k", "status", "error"})
-            marks = bookmarks_of_rows(rows, depth)
-        return Footer(provenance, int(self._entry(_INPUTS) or len(marks)), marks)
+    def footer(self, *, notes: bool = False) -> Footer:
+        marks = _from_json(self._entry(_BOOKMARKS) or "[]", (notes and self._entry(_NOTES)) or "{}")
+        inputs = self._entry(_INPUTS)
+        return Footer(
+            json.loads(self._entry(_PROVENANCE) or "[]"), int(inputs) if inputs else None, marks
+        )
 
     def read(self, *columns: str) -> pa.Table:
         """Those of the columns that it has. By default all."""
@@ -95,12 +92,12 @@ class ShardFile:
         return self._footer.get(key.encode(), b"").decode() or None
 
 
-def bookmarks_of_rows(rows: pa.Table, depth: Depth) -> dict[str, Bookmark]:
+def bookmarks_of_rows(kind: TableKind, rows: pa.Table, depth: Depth) -> dict[str, Bookmark]:
     """For rows that came with none, as a probe's do."""
-    ids = rows[input_column(rows.column_names)].cast(pa.string())
+    ids = kind.names(rows)
     failed = set(ids.filter(rows["error"].is_valid()).to_pylist())
     missed: set[str] = set()
-    if "status" in rows.column_names:
+    if kind.has_outcomes:
         open_rows = pc.and_(pc.equal(rows["status"], "not_found"), pc.greater(rows["k"], 0))
         missed = set(ids.filter(open_rows).to_pylist())
     return {n: Bookmark(depth, n not in missed, n in failed) for n in ids.unique().to_pylist()}

@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.core.errors import PairError
+from pipeline.core.errors import InputError, PairError
 from pipeline.core.records import Pair
 from pipeline.goals.problem import Problem
-from pipeline.store.footer import Footer, ShardFile
+from pipeline.store.arm import Addition, Arm, Step
+from pipeline.store.footer import Footer, ShardFile, bookmarks_of_rows
 from pipeline.store.inputs import (
     PAIR_COLUMNS,
     describe_texts,
@@ -28,7 +29,8 @@ from pipeline.store.inputs import (
     rows_by_shard,
     rows_by_state,
 )
-from pipeline.store.manifest import Addition, Arm, Manifest, Step
+from pipeline.store.kinds.registry import kind_of
+from pipeline.store.manifest import Manifest
 
 if TYPE_CHECKING:  # Reading results needs no torch.
     from pipeline.models.source import ModelInfo
@@ -65,8 +67,12 @@ def upgraded(manifest: Manifest) -> Manifest:
 
 
 def footer_of(file: ShardFile, arm: Arm, *, notes: bool = False) -> Footer:
-    """For a file of any version."""
-    footer = file.footer(arm.first_depth, notes=notes)
+    """For a file of any version. What it does not say is worked out from its rows."""
+    footer, kind = file.footer(notes=notes), kind_of(arm)
+    if footer.inputs is None:
+        rows = file.read(*{kind.key, "k", "status", "error"})
+        marks = bookmarks_of_rows(kind, rows, arm.first_depth)
+        footer = replace(footer, inputs=len(marks), bookmarks=marks)
     return footer if file.name else replace(footer, provenance=[{"method version": "1"}])
 
 
@@ -130,6 +136,23 @@ def at_odds(arm: Arm, inputs: Mapping[int, dict[str, str]]) -> set[int]:
     texts = {name: text for shard in sorted(inputs) for name, text in inputs[shard].items() if name}
     wanted = arm.settings.get("texts") or arm.settings.get("states")
     return set() if describe_texts(texts) == wanted else set(inputs)
+
+
+def refuse_clash(name: str, arm: Arm, listed: list[Arm], unlisted: list[tuple[str, ...]]) -> None:
+    """Files that do not say their settings admit a new arm only where it must agree with them."""
+    rivals = [label for label in unlisted if label[0] == arm.table]
+    same = [label for label in rivals if label[1:] == (arm.model, arm.precision, arm.method)]
+    # The arms of `outcomes` share their pairs and settings, so one that is listed speaks for all.
+    unknown = arm.table == "outcomes" and not any(each.table == arm.table for each in listed)
+    if clashes := same or (rivals if unknown else []):
+        raise InputError(
+            f"{name} holds {in_words(*clashes[0])}, which no study.json lists and "
+            "this command did not write. First run the command that did, or give another --out."
+        )
+
+
+def in_words(table: str, model: str, precision: str, method: str) -> str:
+    return f"{table} of {method} on {model} in {precision}"
 
 
 def _is_same_pair(seen: Pair, given: Pair) -> bool:

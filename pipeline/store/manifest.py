@@ -1,165 +1,24 @@
 """study.json: what a folder of results holds, and what may be added to it."""
 
-import hashlib
 import json
-import re
-from collections.abc import Collection, Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from pipeline.core.errors import InputError, gist
-from pipeline.core.records import Ranking
-from pipeline.settings.framing import Framing
-from pipeline.store.due import Depth
-from pipeline.store.schema import FOLLOW_UPS
+from pipeline.store.arm import Arm, Record
+from pipeline.store.kinds.registry import kind_of
 
 FORMAT_VERSION = 2
 
 
-class _Record(BaseModel):
-    # Unknown keys are kept, so that a release may add one without a new format version.
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-
-class Step(_Record):
-    """What an arm was asked for in all, from one run on."""
-
-    budget: int | None
-    lengths: tuple[int, ...]
-    inputs: int
-    shards: int
-    began: str | None = None
-    ranking: Ranking | None = None  # of a method that has the choice
-
-
-class Addition(_Record):
-    """Pairs that joined a study together. They follow the earlier ones, in shards of their own."""
-
-    rows: int  # with all the earlier ones
-    pairs: str  # the digest of those rows
-    shard_size: int
-
-
-class Sample(_Record):
-    """A draw of states that joined a calibration. It follows the earlier ones in the same way."""
-
-    rows: int  # the study's first, which it was drawn from
-    states: int
-
-
-class Arm(_Record):
-    """One method on one model at one precision: a set of shard files in one table."""
-
-    table: str
-    model: str
-    revision: str
-    precision: str
-    method: str
-    # The method's own. Those left at their defaults stand apart, outside the arm's identity,
-    # so that a release which adds a setting can resume the results of one before it.
-    settings: dict[str, Any]
-    defaults: dict[str, Any]
-    shared: dict[str, Any]  # what all arms of the table must agree on
-    shards: int
-    inputs: int  # how many pairs, states or texts
-    folder: str | None = None  # that the model was loaded from, if it is not on the hub
-    # `settings` and `shared` keep the budget, lengths and pairs that the study began with.
-    steps: tuple[Step, ...] = ()
-    additions: tuple[Addition, ...] = ()
-    samples: tuple[Sample, ...] = ()
-    behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
-    reduced: dict[int, int] = {}  # the inputs left to each shard from which some were taken back
-    condition: str = Field(default="", exclude=True)  # of its folder, while that is compared
-
-    @cached_property
-    def stem(self) -> str:
-        """Starts the arm's file names. The hash covers all that shapes their rows."""
-        identity = [
-            self.table,
-            self.model,
-            self.revision,
-            self.precision,
-            self.method,
-            self.settings,
-            self.shared,
-        ]
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        words = (self.model.rstrip("/").rsplit("/")[-1], self.precision, self.method)
-        readable = "-".join(re.sub(r"[^A-Za-z0-9]+", "-", word)[:40] for word in words)
-        return f"{readable.strip('-')}-{digest[:10]}"
-
-    @property
-    def first_depth(self) -> Depth:
-        return Depth(self.settings.get("budget"), tuple(self.shared.get("lengths", ())))
-
-    @property
-    def depth(self) -> Depth:
-        last = self.steps[-1] if self.steps else None
-        return Depth(last.budget, last.lengths) if last else self.first_depth
-
-    @property
-    def asked(self) -> Depth:
-        """Of each input. A universal prompt's inputs are the lengths themselves."""
-        return Depth(self.budget) if self.table == "universal" else self.depth
-
-    @property
-    def budget(self) -> int | None:
-        """The passes that a pair may take, after the last step. None is no limit."""
-        return self.depth.budget
-
-    @property
-    def lengths(self) -> tuple[int, ...]:
-        """After the last step, without 0."""
-        return self.depth.lengths
-
-    @property
-    def ranking(self) -> Ranking | None:
-        """That of the last step."""
-        return self.steps[-1].ranking if self.steps else None
-
-    @property
-    def limits(self) -> dict[str, bool]:
-        """What its prompts may hold. One that may not overlap the target cannot echo it."""
-        overlap = self.settings.get("overlap", True)
-        return {"echo": overlap and self.settings.get("echo", True), "overlap": overlap}
-
-    @property
-    def main_table(self) -> str:
-        """The table whose `shared` settings it has."""
-        return "outcomes" if self.table in FOLLOW_UPS else self.table
-
-    def file(self, shard: int, companion: str | None = None) -> str:
-        return f"{companion or self.table}/{self.stem}-{shard:05}.parquet"
-
-    def differences(self, stored: "Arm") -> Iterator[str]:
-        """Why this arm cannot stand beside a stored one."""
-        if self.model == stored.model and self.revision != stored.revision:
-            yield f"the revision of {self.model} was {stored.revision} and is now {self.revision}"
-        elif self.model == stored.model and self.behaviour:
-            yield from _changed_behaviour(stored.behaviour, self.behaviour, self.model)
-        if self.main_table == stored.main_table:
-            yield from _changes(stored.shared, self.shared, "")
-        elif "pairs" in self.shared.keys() & stored.shared.keys():
-            yield f"its pairs are those of the table {stored.table}"
-        if (self.table, self.method) == (stored.table, stored.method):
-            new = self.defaults | self.settings
-            old = self.defaults | stored.defaults | stored.settings
-            yield from _changes(old, new, f" of {self.method}")
-
-
-def framing_of(arm: Arm) -> Framing:
-    stored = arm.shared | arm.settings
-    return Framing(**{key: stored[key] for key in Framing.model_fields if key in stored})
-
-
-class Manifest(_Record):
+class Manifest(Record):
     format_version: int = FORMAT_VERSION
     arms: tuple[Arm, ...]
-    auto_precision: dict[str, str] = {}  # what `auto` came to mean, by model
+    auto_precision: dict[str, str] = Field(default={})  # what `auto` came to mean, by model
     libraries: tuple[dict[str, str], ...] = ()  # each set of versions that has added to the results
-    checksums: dict[str, str] = {}  # the SHA-256 of each input that is kept beside the results
+    checksums: dict[str, str] = Field(default={})  # the SHA-256 of each input that is kept
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Self:
@@ -184,12 +43,10 @@ class Manifest(_Record):
     def extended(self, new: "Manifest", begun: Collection[str], name: str) -> "Manifest":
         """This with what is new. Arms whose stems are not in `begun` have no results to protect."""
         wanted = {arm.stem for arm in new.arms}
-        if any(arm.table in FOLLOW_UPS for arm in new.arms):  # It takes back none of the study.
-            wanted |= {arm.stem for arm in self.arms if arm.table not in FOLLOW_UPS}
+        if any(kind_of(arm).source for arm in new.arms):  # It takes back none of the study.
+            wanted |= {arm.stem for arm in self.arms if not kind_of(arm).source}
         kept = [arm for arm in self.arms if arm.stem in begun or arm.stem in wanted]
-        changes = dict.fromkeys(
-            change for arm in new.arms for stored in kept for change in arm.differences(stored)
-        )
+        changes = dict.fromkeys(_differences(new.arms, [arm for arm in kept if arm.stem in begun]))
         if changes:
             raise InputError(
                 f"{name} holds results that these would not match: {'; '.join(changes)}. "
@@ -208,6 +65,26 @@ class Manifest(_Record):
                 "checksums": self.checksums | new.checksums,
             }
         )
+
+
+def _differences(arms: Iterable[Arm], stored: Sequence[Arm]) -> Iterator[str]:
+    """Why these cannot stand beside the stored arms, of which one speaks for all that are alike."""
+    by_model, by_kind = {a.model: a for a in stored}, {kind_of(a).origin: a for a in stored}
+    by_method = {(arm.table, arm.method): arm for arm in stored}
+    for arm in arms:
+        old = by_model.get(arm.model)
+        if old and old.revision != arm.revision:
+            yield f"the revision of {arm.model} was {old.revision} and is now {arm.revision}"
+        elif old and arm.behaviour:
+            yield from _changed_behaviour(old.behaviour, arm.behaviour, arm.model)
+        for kind, old in by_kind.items():
+            if kind is kind_of(arm).origin:
+                yield from _changes(old.shared, arm.shared, "")
+            elif arm.first_pairs and old.first_pairs:
+                yield f"its pairs are those of the table {kind.name}"
+        if old := by_method.get((arm.table, arm.method)):
+            before = arm.defaults | old.defaults | old.settings
+            yield from _changes(before, arm.defaults | arm.settings, f" of {arm.method}")
 
 
 def _changed_behaviour(old: dict[str, Any] | None, new: dict[str, Any], name: str) -> Iterator[str]:

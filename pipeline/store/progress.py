@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.store.arm import Arm
 from pipeline.store.due import Bookmark, Depth, work_due
 from pipeline.store.footer import Footer
-from pipeline.store.manifest import Arm
-from pipeline.store.schema import FOLLOW_UPS, input_column
+from pipeline.store.kinds.kind import TableKind
+from pipeline.store.kinds.registry import kind_of
 
-COLUMNS = ("k", "reached", "passes", "error", "status", "text_id", "state_id", "split", "pair_id")
+COLUMNS = ("k", "reached", "passes", "error", "status")  # that a tally reads, with the key
 
 
 @dataclass
@@ -30,12 +31,12 @@ class Tally:
     most_spent: float = 0.0  # by any one input. Like the example, it is of one shard alone.
 
     @classmethod
-    def of(cls, table: pa.Table) -> Self:
+    def of(cls, kind: TableKind, table: pa.Table) -> Self:
         example = next(iter(table["error"].drop_null()[:1].to_pylist()), None)
-        key = input_column(table.column_names)
+        key = kind.key
         failing = table[key].filter(table["error"].is_valid())
         tally = cls(len(table[key].unique()), len(failing.unique()), example_error=example)
-        if "status" not in table.column_names:
+        if not kind.has_outcomes:
             return tally
         lengths, reached = table["k"].to_numpy(), table["reached"].to_numpy()
         tally.passes = pc.sum(table["passes"]).as_py() or 0.0
@@ -68,10 +69,10 @@ class StoredShard:
     bookmarks: Counter[Bookmark]  # how many of its inputs have each
 
     @classmethod
-    def of(cls, rows: pa.Table, footer: Footer, *, recorded: bool = True) -> Self:
+    def of(cls, kind: TableKind, rows: pa.Table, footer: Footer, *, recorded: bool = True) -> Self:
         kinds = Counter(each.without_notes() for each in footer.bookmarks.values())
         provenance = footer.provenance if recorded else None
-        return cls(Tally.of(rows), provenance, footer.inputs or kinds.total(), kinds)
+        return cls(Tally.of(kind, rows), provenance, footer.inputs or kinds.total(), kinds)
 
     def done(self, depth: Depth, retry_errors: bool = False) -> int:
         """Of its inputs."""
@@ -87,6 +88,14 @@ class ArmProgress:
     companions: dict[tuple[int, str], bool] = field(default_factory=dict)
     pairs_damaged: bool = False  # pairs.parquet is missing, or does not hold this arm's pairs
     stored: dict[int, StoredShard] = field(default_factory=dict, repr=False)
+
+    @property
+    def kind(self) -> TableKind:
+        return kind_of(self.arm)
+
+    @property
+    def asked(self) -> Depth:
+        return self.kind.asked(self.arm)
 
     def count(self, shard: int, stored: StoredShard) -> None:
         """In place of any earlier file of that shard."""
@@ -130,7 +139,7 @@ class ArmProgress:
         def is_due(shard: int) -> bool:
             stored = self.stored.get(shard)
             whole = stored.inputs if stored and arm.shards > 1 else arm.inputs
-            return (stored.done(arm.asked, retry_errors) if stored else 0) < arm.reduced.get(
+            return (stored.done(self.asked, retry_errors) if stored else 0) < arm.reduced.get(
                 shard, whole
             )
 
@@ -163,5 +172,8 @@ class ArmProgress:
 
 def commands_of(arms: Iterable[ArmProgress]) -> str:
     """What to run again for these arms."""
-    commands = (FOLLOW_UPS.get(each.arm.table, "the study's command") for each in arms)
-    return " and ".join(dict.fromkeys(commands))
+    return " and ".join(dict.fromkeys(each.kind.command for each in arms))
+
+
+def of_kind(arms: Iterable[ArmProgress], kind: TableKind) -> list[ArmProgress]:
+    return [each for each in arms if each.kind is kind]

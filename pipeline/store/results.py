@@ -18,15 +18,15 @@ from pipeline.core.records import Pair
 from pipeline.settings.study import Job
 from pipeline.store import legacy
 from pipeline.store.activity import read_activity
+from pipeline.store.arm import Arm
 from pipeline.store.folder import MANIFEST, PAIRS, Folder
 from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.store.manifest import Arm
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.registry import kind_named, kind_of
 from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard, commands_of
-from pipeline.store.schema import COMPANIONS, LIMITS, OUTCOMES
 
 log = logging.getLogger(__name__)
 
-_SEARCHED = ("outcomes", "calibration")
 _Found = tuple[StoredShard, dict[str, str]]  # with the inputs that other shards must not hold
 
 
@@ -73,11 +73,21 @@ class Results(Folder):
         _, changing = read_activity(self) or (None, False)
         sound = _sound(arms_progress).items()
         tables = {name: self._dataset(name, files, changing=changing) for name, files in sound}
-        arms = [each.arm for each in arms_progress if each.arm.table in _SEARCHED]
-        if not all(arm.limits["echo"] for arm in arms):
-            rows = [vars(arm) | arm.limits | {"table_name": arm.table} for arm in arms]
-            tables["limits"] = ds.dataset(pa.Table.from_pylist(rows, LIMITS))
+        arms = [each.arm for each in arms_progress if each.kind.has_outcomes]
+        if not all(arm.echo for arm in arms):  # An arm's rows do not say what its prompts may hold.
+            names = "table_name", "model", "precision", "method", "echo", "overlap"
+            rows = [(a.table, a.model, a.precision, a.method, a.echo, a.overlap) for a in arms]
+            tables["limits"] = ds.dataset(pa.table(list(zip(*rows, strict=True)), names))
         return tables
+
+    def rows(self, progress: ArmProgress) -> ds.Dataset:
+        """One arm's, from its sound files."""
+        files = list(map(progress.arm.file, sorted(progress.whole)))
+        return self._dataset(progress.arm.table, files, changing=self._has_driver)
+
+    @cached_property
+    def _has_driver(self) -> bool:
+        return (read_activity(self) or (None, False))[1]
 
     def outdated_rows(
         self, progress: ArmProgress, pairs: Mapping[str, Pair], model: Any
@@ -114,7 +124,7 @@ class Results(Folder):
 
     def _dataset(self, name: str, files: list[str], *, changing: bool) -> ds.Dataset:
         """Arrow may read a file more than once, so those that a driver may replace are copied."""
-        schema, parquet = OUTCOMES if name == "outcomes" else None, ds.ParquetFileFormat()
+        schema, parquet = kind_named(name).schema, ds.ParquetFileFormat()
         if changing and (copies := list(filter(None, map(self.read, files)))):
             fragments = [parquet.make_fragment(pa.py_buffer(data)) for data in copies]
             return ds.FileSystemDataset(fragments, schema or fragments[0].physical_schema, parquet)
@@ -127,12 +137,12 @@ def _sound(arms_progress: list[ArmProgress]) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {}
     for progress in arms_progress:
         arm = progress.arm
-        if progress.whole or arm.table == "outcomes":
+        if progress.whole or progress.kind is OUTCOMES:
             files.setdefault(arm.table, []).extend(map(arm.file, sorted(progress.whole)))
         for (shard, name), sound in progress.companions.items():
             if sound:
                 files.setdefault(name, []).append(arm.file(shard, name))
-        if "pairs" in arm.shared and not progress.pairs_damaged:
+        if arm.first_pairs and not progress.pairs_damaged:
             files["pairs"] = [PAIRS]
     return files
 
@@ -150,16 +160,20 @@ def results_of(job: Job, default: str) -> Results:
 def load_outcomes(results: str | os.PathLike[str]) -> pa.Table:
     """The `outcomes` table of a study, finished or not. `.to_pandas()` makes it a data frame."""
     opened = Results.open(results)
-    outcomes = opened.tables().get("outcomes")
-    return OUTCOMES.empty_table() if outcomes is None else opened.root.retrying(outcomes.to_table)
+    outcomes = opened.tables().get(OUTCOMES.name)
+    return (
+        OUTCOMES.schema.empty_table()
+        if outcomes is None
+        else opened.root.retrying(outcomes.to_table)
+    )
 
 
 class Scan:
     def __init__(self, folder: Folder, arms: Sequence[Arm]) -> None:
         self._folder, self._arms = folder, arms
-        tables = {arm.table for arm in arms} | set(COMPANIONS)
+        tables = {kind.name for arm in arms for kind in (kind_of(arm), *kind_of(arm).companions)}
         self._present = {file for table in tables for file in folder.files(table)}
-        self._study = next((arm.shared for arm in arms if "pairs" in arm.shared), None)
+        self._study = next(filter(None, (arm.first_pairs for arm in arms)), None)
         self._pairs = self._open_pairs()
 
     def run(self) -> list[ArmProgress]:
@@ -167,7 +181,7 @@ class Scan:
             return [self._progress(arm, threads) for arm in self._arms]
 
     def _progress(self, arm: Arm, threads: ThreadPoolExecutor) -> ArmProgress:
-        progress = ArmProgress(arm, pairs_damaged="pairs" in arm.shared and self._pairs is None)
+        progress = ArmProgress(arm, pairs_damaged=bool(arm.first_pairs) and self._pairs is None)
         shards = [shard for shard in range(arm.shards) if arm.file(shard) in self._present]
         inputs = {}
         for shard, found in zip(shards, threads.map(partial(self._read, arm), shards), strict=True):
@@ -178,7 +192,7 @@ class Scan:
             progress.forget(legacy.at_odds(arm, inputs) & unnamed)
         progress.damaged = set(shards) - progress.whole
 
-        keys = [(shard, name) for shard in sorted(progress.whole) for name in COMPANIONS]
+        keys = [(n, kind.name) for n in sorted(progress.whole) for kind in progress.kind.companions]
         files = {key: arm.file(*key) for key in keys if arm.file(*key) in self._present}
         sound = threads.map(self._is_sound_companion, files.values())
         progress.companions = dict(zip(files, sound, strict=True))
@@ -188,10 +202,14 @@ class Scan:
         file = self._folder.shard_file(arm.file(shard))
         if file is None or not (file.name or legacy.fits(file, arm, shard, self._sharded_pairs)):
             return None
+        kind = kind_of(arm)
         stored = StoredShard.of(
-            file.read(*COLUMNS), legacy.footer_of(file, arm), recorded=bool(file.name)
+            kind,
+            file.read(*{kind.key, *COLUMNS}),
+            legacy.footer_of(file, arm),
+            recorded=bool(file.name),
         )
-        settled = "pairs" in arm.shared and (file.name or self._pairs)
+        settled = arm.first_pairs and (file.name or self._pairs)
         return stored, {} if settled else legacy.inputs_in(file)
 
     def _is_sound_companion(self, name: str) -> bool:
@@ -202,7 +220,7 @@ class Scan:
         manifest = self._folder.manifest() if self._study else None
         if not self._study or not manifest:
             return None
-        return self._folder.pairs(self._study["pairs"], manifest.checksums_of(PAIRS))
+        return self._folder.pairs(self._study, manifest.checksums_of(PAIRS))
 
     @cached_property
     def _sharded_pairs(self) -> legacy.ShardedPairs | None:

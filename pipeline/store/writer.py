@@ -16,14 +16,16 @@ import pyarrow as pa
 
 from pipeline.core.errors import InputError, RunError
 from pipeline.store import legacy
+from pipeline.store.arm import Arm
 from pipeline.store.atomic import delete, write
 from pipeline.store.checksum import with_checksum
 from pipeline.store.folder import MANIFEST, Folder
 from pipeline.store.footer import Footer, ShardFile, serialise
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.kinds.kind import TableKind
+from pipeline.store.kinds.registry import KINDS, kind_of
+from pipeline.store.manifest import Manifest
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
-from pipeline.store.schema import COMPANIONS
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +78,10 @@ class Writer:
 
         A `fresh` one owes nothing to an earlier file, whose companions are therefore deleted.
         """
-        if unknown := companions.keys() - set(COMPANIONS):
-            raise ValueError(f"No reader would find {unknown}. Add it to COMPANIONS.")
         root, footer = self._results.root, footer or Footer()
-        for name in set(COMPANIONS) - companions.keys() if fresh else ():
+        for name in (
+            {kind.name for kind in kind_of(arm).companions} - companions.keys() if fresh else ()
+        ):
             delete(root / arm.file(shard, name))
         files = {
             arm.file(shard, n): (rows, Footer(footer.provenance)) for n, rows in companions.items()
@@ -128,7 +130,7 @@ class Writer:
 
     def _may_write(self, name: str, data: bytes, stored: Manifest) -> bool:
         """Whether an input's file is free, or belongs to a study that is known to be here."""
-        if any("pairs" in arm.shared for arm in stored.arms):
+        if any(arm.first_pairs for arm in stored.arms):
             return True
         return self._results.read_unchecked(name) in (None, data)
 
@@ -156,20 +158,24 @@ def take_inventory(folder: Folder, wanted: Manifest) -> Inventory:
             unlisted += [(table, *label) for label in legacy.arms_in(file)]
     for arm in wanted.arms:
         if arm.stem not in begun:
-            _refuse_clash(folder, arm, list(arms.values()), unlisted)
+            legacy.refuse_clash(folder.root.name, arm, list(arms.values()), unlisted)
     return Inventory(
         stored.model_copy(update={"arms": tuple(arms.values())}),
         set(begun),
-        [_in_words(*label) for label in unlisted],
+        [legacy.in_words(*label) for label in unlisted],
     )
 
 
-def begun_arms(folder: Folder) -> list[Arm]:
+def begun_arms(folder: Folder, kind: TableKind | None = None) -> list[Arm]:
     """Those that have files, and that study.json or their own files describe."""
     if not folder.root.is_folder():
         return []
     found = take_inventory(folder, Manifest(arms=()))
-    return [arm for arm in found.manifest.arms if arm.stem in found.begun]
+    return [
+        arm
+        for arm in found.manifest.arms
+        if arm.stem in found.begun and kind in (None, kind_of(arm))
+    ]
 
 
 def _last_described(folder: Folder, names: list[str]) -> tuple[Arm | None, ShardFile | None]:
@@ -190,29 +196,11 @@ def _files_by_stem(folder: Folder, stored: Manifest, wanted: Manifest) -> dict[s
                 f"{folder.root.name} has no {MANIFEST}, and holds Parquet files that this study "
                 "did not write. Give another --out."
             )
-        for table in folder.subfolders() - tables - set(COMPANIONS):
+        companions = {each.name for kind in KINDS.values() for each in kind.companions}
+        for table in folder.subfolders() - tables - companions:
             with suppress(RunError):  # A folder that may not be listed is someone else's.
                 files |= folder.files(table)
     by_stem = defaultdict(list)
     for match in filter(None, map(_SHARD_FILE.fullmatch, sorted(files))):
         by_stem[match["stem"]].append(match.string)
     return by_stem
-
-
-def _refuse_clash(
-    folder: Folder, arm: Arm, listed: list[Arm], unlisted: list[tuple[str, ...]]
-) -> None:
-    """Files that do not say their settings admit a new arm only where it must agree with them."""
-    rivals = [label for label in unlisted if label[0] == arm.table]
-    same = [label for label in rivals if label[1:] == (arm.model, arm.precision, arm.method)]
-    # The arms of `outcomes` share their pairs and settings, so one that is listed speaks for all.
-    unknown = arm.table == "outcomes" and not any(each.table == arm.table for each in listed)
-    if clashes := same or (rivals if unknown else []):
-        raise InputError(
-            f"{folder.root.name} holds {_in_words(*clashes[0])}, which no {MANIFEST} lists and "
-            "this command did not write. First run the command that did, or give another --out."
-        )
-
-
-def _in_words(table: str, model: str, precision: str, method: str) -> str:
-    return f"{table} of {method} on {model} in {precision}"

@@ -30,7 +30,9 @@ def settled_precisions(plan: Plan, results: Results) -> dict[str, str]:
     if manifest := results.manifest():
         arms = [arm for arm in arms if manifest.auto_precision.get(arm.model) == arm.precision]
     else:
-        arms = [a for a in arms if a.table == plan.table and a.precision not in plan.job.precision]
+        arms = [
+            a for a in arms if a.table == plan.kind.name and a.precision not in plan.job.precision
+        ]
     return {arm.model: arm.precision for arm in arms}
 
 

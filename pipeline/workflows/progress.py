@@ -23,15 +23,14 @@ class Progress:
         self,
         arms: Sequence[ArmProgress],
         sizes: Sequence[int],
-        unit: str,
         retry_errors: bool,
         bar: Bar | None,
     ) -> None:
         """An input is taken to cost in proportion to the size of its arm's model."""
-        self._arms, self._sizes, self._unit, self._bar = arms, sizes, unit, bar
+        self._arms, self._sizes, self._kind, self._bar = arms, sizes, arms[0].kind, bar
         self._total = sum(progress.arm.inputs for progress in arms)
         self._saved = {
-            (index, shard): stored.done(progress.arm.asked, retry_errors)
+            (index, shard): stored.done(progress.asked, retry_errors)
             for index, progress in enumerate(arms)
             for shard, stored in progress.stored.items()
         }
@@ -54,7 +53,7 @@ class Progress:
         for arm, shard in {key[:2] for key, _ in event.results}:
             progress = self._arms[arm]
             if stored := progress.stored.get(shard):
-                before, now = self._saved.get((arm, shard), 0), stored.done(progress.arm.asked)
+                before, now = self._saved.get((arm, shard), 0), stored.done(progress.asked)
                 self._saved[arm, shard] = now
                 self._saved_in_all += now - before
                 self._cost_saved += self._sizes[arm] * (now - before)
@@ -71,9 +70,9 @@ class Progress:
             print(self.line, file=sys.stderr, flush=True)
 
     def _figures(self, done: int, event: ProgressEvent) -> Iterator[str]:
-        yield f"{done:,}/{self._total:,} {self._unit}"
+        yield f"{done:,}/{self._total:,} {self._kind.unit}"
         tallies = [progress.tally for progress in self._arms]
-        if self._unit == "pairs" and (stored := sum(tally.inputs for tally in tallies)):
+        if self._kind.has_outcomes and (stored := sum(tally.inputs for tally in tallies)):
             reached = sum(max(tally.reached.values(), default=0) for tally in tallies)
             yield f"{reached / stored:.0%} reached"
         if event.preparing:
@@ -101,11 +100,11 @@ class Progress:
 
 @contextmanager
 def show_progress(
-    arms: Sequence[ArmProgress], sizes: Sequence[int], unit: str, retry_errors: bool
+    arms: Sequence[ArmProgress], sizes: Sequence[int], retry_errors: bool
 ) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield Progress(arms, sizes, unit, retry_errors, None)
+        yield Progress(arms, sizes, retry_errors, None)
         return
     columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}")
     with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
-        yield Progress(arms, sizes, unit, retry_errors, bar)
+        yield Progress(arms, sizes, retry_errors, bar)

@@ -7,7 +7,7 @@ import pytest
 import pipeline
 from pipeline import InputError, best_known, compression, convergence, curve, curve_best_known
 from pipeline.analysis.query import database
-from pipeline.analysis.views import UNIVERSAL_SUMMARY
+from pipeline.store.kinds.universal import UNIVERSAL
 from tests.simulated import outcomes, table_of
 
 
@@ -112,7 +112,7 @@ def test_a_universal_prompts_two_shares_stay_apart():
         error=lambda pair, _: "too long" if pair == 5 else None,
     )
     with database({"universal": pa.Table.from_pylist(rows)}) as connection:
-        summary = pa.table(connection.sql(UNIVERSAL_SUMMARY))
+        summary = pa.table(connection.sql(UNIVERSAL.summary))
         curves = pa.table(connection.sql("FROM curve_universal WHERE k = 2"))
     assert picked(summary, "k", "train", "test", "prompt") == [(0, 0.25, 0, ""), (2, 1, 0.5, "ab")]
     assert picked(curves, "split", "pairs", "reached", "errors") == [

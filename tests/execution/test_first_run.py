@@ -11,7 +11,7 @@ from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest, Stats
 from ray.autoscaler.v2.utils import ClusterStatusFormatter
 
 from pipeline import InputError, RunError, Study, run_study, solve
-from pipeline.core.records import Pair
+from pipeline.core.records import Claim, Pair
 from pipeline.execution import ray_cluster
 from pipeline.execution.executor import Executor
 from pipeline.execution.unit import ProgressEvent, UnitId, WorkUnit
@@ -22,7 +22,6 @@ from pipeline.settings.study import ModelSpec
 from pipeline.store import atomic
 from pipeline.store.progress import ArmProgress
 from pipeline.workflows import progress
-from pipeline.workflows.audit.claims import Claim
 from pipeline.workflows.audit.replay import replay_claims
 from tests import tiny
 from tests.models.architectures import MORE_SHAPES
@@ -145,8 +144,8 @@ def test_a_worker_that_overlaps_holds_a_few_batches_of_replays(folder, alone):
 def test_the_time_left_follows_the_sizes_and_loading_hides_no_other_worker(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(progress, "monotonic", lambda: clock[-1])
-    arms = [ArmProgress(SimpleNamespace(inputs=100)) for _ in range(2)]
-    shown = progress.Progress(arms, [1, 10], "pairs", False, None)
+    arms = [ArmProgress(SimpleNamespace(inputs=100, table="outcomes")) for _ in range(2)]
+    shown = progress.Progress(arms, [1, 10], False, None)
     clock.append(500.0)
     shown.show(ProgressEvent(preparing="loading small"), quietly=True)
     clock.append(560.0)

@@ -16,7 +16,7 @@ from pipeline.execution.ray_private import scratch_folder
 from pipeline.store import activity
 from pipeline.store.results import Results
 from pipeline.workflows import progress
-from pipeline.workflows.driver import StoredUnits
+from pipeline.workflows.units import StoredUnits
 
 pytestmark = pytest.mark.slow
 

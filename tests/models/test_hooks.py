@@ -132,7 +132,7 @@ def test_a_model_that_was_made_in_inference_mode_has_gradients():
 
 
 def test_a_layer_may_write_to_its_cache_and_the_callers_stays(monkeypatch):
-    monkeypatch.setitem(tiny.SHAPES, "phi3", MORE_SHAPES["phi3"])
+    monkeypatch.setitem(tiny.SHAPES, "phi3", MORE_SHAPES["phi3:long"])
     network = tiny.network("phi3")
     network.model.layers[0].register_forward_hook(pushed)
     before = [each.tolist() for each in network.buffers()]

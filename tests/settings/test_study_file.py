@@ -126,4 +126,5 @@ def test_one_method_runs_under_several_labels():
 def test_each_study_in_jobs_is_valid_and_has_its_pairs_or_says_how_to_draw_them(path):
     study = load_study(path)
     assert searches_of(study)
-    assert Path(study.pairs).exists() or f"--out {study.pairs}" in path.read_text()
+    advice = (f"--out {study.pairs}", f"as {study.pairs} beside this file")
+    assert Path(study.pairs).exists() or any(each in path.read_text() for each in advice)

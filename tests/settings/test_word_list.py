@@ -4,7 +4,6 @@ import pytest
 
 from pipeline import InputError, Study, load_outcomes, load_study, run_study
 from pipeline.methods.registry import METHODS
-from pipeline.store.manifest import framing_of
 from pipeline.store.results import Results
 from tests import tiny
 
@@ -47,7 +46,7 @@ def test_a_study_is_known_by_its_words_and_keeps_them(settings_of, tmp_path, rea
     before = load_outcomes(out)
     file.unlink()
     (arm,) = Results.open(out).manifest().arms
-    assert tiny.model(**vars(framing_of(arm))).vocabulary.allowed.tolist() == ALLOWED
+    assert tiny.model(**vars(arm.framing)).vocabulary.allowed.tolist() == ALLOWED
     assert reach("verify", out).status == 0
     run_study(Study(**settings_of(vocabulary=[*WORDS, "long"])))
     assert load_outcomes(out).equals(before)

@@ -7,13 +7,14 @@ import pytest
 
 from pipeline.core.files import StoragePath
 from pipeline.core.records import Outcome
+from pipeline.store.arm import Arm
 from pipeline.store.folder import PAIRS
 from pipeline.store.footer import Footer, bookmarks_of_rows
 from pipeline.store.inputs import PAIR_COLUMNS, describe_pairs
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.manifest import Manifest
 from pipeline.store.progress import ArmProgress, StoredShard
 from pipeline.store.results import Results
-from pipeline.store.schema import OUTCOMES
 from pipeline.store.writer import Writer
 
 
@@ -47,7 +48,7 @@ class Driver:
             for pair in self.pairs.select(PAIR_COLUMNS).slice(2 * shard, 2).to_pylist()
             for k in (0, 1)
         ]
-        return pa.Table.from_pylist(list(map(vars, outcomes)), OUTCOMES)
+        return pa.Table.from_pylist(list(map(vars, outcomes)), OUTCOMES.schema)
 
     def run(self, provenance=None, **options) -> ArmProgress:
         self.writer.register()
@@ -56,10 +57,10 @@ class Driver:
         self.done = progress.missing
         for shard in self.done:
             rows = self.rows(shard)
-            marks = bookmarks_of_rows(rows, self.arm.depth)
+            marks = bookmarks_of_rows(OUTCOMES, rows, self.arm.depth)
             footer = Footer([provenance] if provenance else [], 2, marks)
             self.writer.commit(self.arm, shard, rows, footer, **options)
-            progress.count(shard, StoredShard.of(rows, footer))
+            progress.count(shard, StoredShard.of(OUTCOMES, rows, footer))
         return progress
 
     def path(self, shard, companion=None):

@@ -4,7 +4,8 @@ import pytest
 
 from pipeline import InputError
 from pipeline.core.files import StoragePath
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.arm import Arm
+from pipeline.store.manifest import Manifest
 from pipeline.store.results import Results
 from pipeline.store.writer import Writer
 from tests.rows import shard_files
@@ -30,7 +31,7 @@ def test_any_one_command_brings_back_every_arm(driver, out, reach, again):
     probe = changed(drivers[0].arm, table="lens", shared={}, shards=1, inputs=2)
     writer = Writer(drivers[0].results, Manifest(arms=[probe]), {})
     writer.register()
-    writer.commit(probe, 0, drivers[0].rows(0))
+    writer.commit(probe, 0, drivers[0].rows(0).rename_columns({"pair_id": "text_id"}))
     before = complete_arms(out)
     assert len(before) == 4
 

@@ -9,10 +9,11 @@ import pytest
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study
 from pipeline.core.files import StoragePath
+from pipeline.store.arm import Arm
 from pipeline.store.checksum import checksum_matches, with_checksum
-from pipeline.store.manifest import Arm, Manifest
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.manifest import Manifest
 from pipeline.store.results import Results
-from pipeline.store.schema import OUTCOMES
 from pipeline.store.writer import Writer
 from tests.rows import assert_no_worse, assert_same_outcomes, keyed, shard_files
 
@@ -81,7 +82,7 @@ def unlocked_driver(folder, method="auto", seed=0):
     )
     writer = Writer(Results(StoragePath.of(folder)), Manifest(arms=[arm]), {})
     writer.register()
-    return lambda shard: writer.commit(arm, shard, OUTCOMES.empty_table())
+    return lambda shard: writer.commit(arm, shard, OUTCOMES.schema.empty_table())
 
 
 def test_two_unlocked_drivers_that_agree_both_keep_their_shards(tmp_path):

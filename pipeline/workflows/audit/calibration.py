@@ -13,17 +13,18 @@ from pipeline.core.records import Pair
 from pipeline.methods.exhaustive import Exhaustive
 from pipeline.search.method import Search
 from pipeline.search.shard import search_shard
+from pipeline.store.arm import Arm, Draw
 from pipeline.store.due import Depth
 from pipeline.store.inputs import rows_by_shard, rows_by_state
-from pipeline.store.manifest import Arm, Sample
+from pipeline.store.kinds.calibration import CALIBRATION
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.stored_study import StoredStudy
-from pipeline.workflows.plan import Experiment, Plan
+from pipeline.workflows.plan import Experiment, Inputs, Plan
 
 log = logging.getLogger(__name__)
 
-_TABLE, _DEPTH = "calibration", Depth(None, (1,))
+_DEPTH = Depth(None, (1,))
 _LARGEST_SHARD = 1024  # Stored calibrations rely on it, as on the order of `_ranked_states`.
 
 
@@ -34,7 +35,7 @@ class Calibration:
         self, results: Results, states: int, models: Sequence[str], settings: dict[str, Any]
     ) -> None:
         self._study = study = StoredStudy(results, settings)
-        self._states, self._seed = states, study.shared["seed"]
+        self._states, self._seed = states, study.arms[0].seed
         known = sorted({arm.model for arm in study.arms})
         if unknown := [name for name in models if name not in known]:
             raise InputError(f"The study has no model {unknown[0]!r}. It has {', '.join(known)}.")
@@ -56,9 +57,9 @@ class Calibration:
 
     def plan(self, results: Results) -> Plan:
         pairs, rows = self._study.pairs, self._study.searched_rows()
-        stored = results.scan(arm for arm in begun_arms(results) if arm.table == _TABLE)
+        stored = results.scan(begun_arms(results, CALIBRATION))
         samples = max((each.arm.samples for each in stored), key=len, default=())
-        asked = Sample(rows=max([rows, *(each.rows for each in samples)]), states=self._states)
+        asked = Draw(rows=max([rows, *(each.rows for each in samples)]), states=self._states)
         samples += (asked,) * (asked not in samples)
         ranked = _ranked_states(pairs, self._seed)
         shards = _shards(pairs, ranked, samples)
@@ -66,21 +67,16 @@ class Calibration:
         own = [each for each in stored if each.arm.model in self._models]
         begun = {row for each in own for n in each.whole | each.damaged for row in shards[n]}
         kept = {*_drawn(ranked, asked), *(state for state in ranked if begun.intersection(state))}
-        return Plan(
-            job=self.job,
-            table=_TABLE,
-            unit="pairs",
-            models=self._models,
-            experiments={label: _experiment(search) for label, search in self.searches.items()},
-            shards=lambda _: shards,
-            take=lambda rows: [pairs[row] for row in rows],
-            name_of=attrgetter("pair_id"),
-            shared=self._study.shared,
-            stored=stored,
+        inputs = Inputs(
+            lambda _: shards,
+            lambda rows: [pairs[row] for row in rows],
+            attrgetter("pair_id"),
             withdrawn=frozenset(row for rows in shards for row in rows).difference(*kept),
             samples=samples,
-            arms=[(arm.model, arm.precision, _label(arm)) for arm in self._arms],
         )
+        sweeps = {label: _experiment(search, inputs) for label, search in self.searches.items()}
+        arms = [(self._models[a.model], a.precision, sweeps[_label(a)]) for a in self._arms]
+        return Plan(self.job, CALIBRATION, arms, self._study.shared, stored=stored)
 
     def _search(self, arm: Arm) -> Search:
         return Search(
@@ -90,22 +86,23 @@ class Calibration:
             _DEPTH,
             goal=self._study.goal,
             seed=self._seed,
-            echo=arm.limits["echo"],
-            overlap=arm.limits["overlap"],
-            typed_only=arm.shared["typed_only"],
+            echo=arm.echo,
+            overlap=arm.overlap,
+            typed_only=arm.typed_only,
         )
 
 
 def _label(arm: Arm) -> str:
-    banned = [name for name, allowed in arm.limits.items() if not allowed]
-    return f"calibration, no {banned[-1]}" if banned else "calibration"
+    return "calibration" if arm.echo else f"calibration, no {'echo' if arm.overlap else 'overlap'}"
 
 
-def _experiment(search: Search) -> Experiment:
+def _experiment(search: Search, inputs: Inputs) -> Experiment:
     fixed = {"name": search.name, "echo": search.echo, "overlap": search.overlap}
     provenance = {"method version": str(search.method.version)}
     work = partial(search_shard, search)
-    return Experiment(search.method, fixed, work, depth=search.depth, provenance=provenance)
+    return Experiment(
+        search.label, search.method, fixed, work, inputs, search.depth, provenance=provenance
+    )
 
 
 def _ranked_states(pairs: Sequence[Pair], seed: int) -> list[tuple[int, ...]]:
@@ -117,12 +114,12 @@ def _ranked_states(pairs: Sequence[Pair], seed: int) -> list[tuple[int, ...]]:
     return sorted(map(tuple, rows_by_state(pairs)), key=lot)
 
 
-def _drawn(ranked: Iterable[tuple[int, ...]], sample: Sample) -> list[tuple[int, ...]]:
+def _drawn(ranked: Iterable[tuple[int, ...]], sample: Draw) -> list[tuple[int, ...]]:
     return [rows for rows in ranked if rows[0] < sample.rows][: sample.states]
 
 
 def _shards(
-    pairs: Sequence[Pair], ranked: Sequence[tuple[int, ...]], samples: Iterable[Sample]
+    pairs: Sequence[Pair], ranked: Sequence[tuple[int, ...]], samples: Iterable[Draw]
 ) -> list[list[int]]:
     """A shard is the pairs that one sample adds and that can share a sweep."""
     shards: list[list[int]] = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath
-from pipeline.core.records import Floats
+from pipeline.core.records import Claim, Floats
 from pipeline.goals.goal import Goal
 from pipeline.pairs.cells import as_ids, as_text, is_missing
 from pipeline.pairs.columns import find_column
@@ -18,7 +18,7 @@ from pipeline.pairs.input_file import InputFile
 from pipeline.pairs.read import NamedColumns, ParsedColumns
 from pipeline.pairs.sheet import Sheet
 from pipeline.settings.framing import Framing
-from pipeline.workflows.audit.claims import Claim, Claims
+from pipeline.workflows.audit.claims import Claims
 
 log = logging.getLogger(__name__)
 

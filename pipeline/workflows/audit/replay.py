@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.core.errors import InputError, PairError, RunError, gist
-from pipeline.core.records import NO_PROMPT, Prompt
+from pipeline.core.records import NO_PROMPT, Claim, Prompt
 from pipeline.engine.batcher import TOKENS_PER_READ
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.execution.executor import Executor
@@ -23,11 +23,12 @@ from pipeline.models.precision import DTYPES
 from pipeline.models.source import ModelInfo, check_precision, describe
 from pipeline.pairs.read import check_ids, same_text
 from pipeline.runtime.runtime import Runtime
+from pipeline.search.account import Account
 from pipeline.search.rows import Row
 from pipeline.settings.study import ExecutionConfig, ModelSpec
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay
-from pipeline.workflows.audit.claims import Claim, Claims, StoredArm, job_of, spec_of
+from pipeline.workflows.audit.claims import Claims, StoredArm, job_of, spec_of
 from pipeline.workflows.precision import measured_precision
 
 log = logging.getLogger(__name__)
@@ -172,9 +173,8 @@ def _replayed(claim: Claim, goal: Goal, model: Model, alone: bool) -> Steps[Row]
     form, problem, prompt = _posed(claim, goal, model)
     model.check_fits(problem, len(prompt))
     try:
-        verdict = (yield Replay(problem, prompt, alone)).answer
-        if verdict.narrow:
-            verdict = (yield Replay(problem, prompt, alone=True)).answer
+        request, account = Replay(problem, prompt, alone), Account()
+        verdict = yield from account.decided(request, (yield from account.ask(request)))
     except (RuntimeError, TypeError, ValueError) as error:  # as from one that takes no vectors
         if isinstance(error, RunError) or is_device_fault(error):
             raise

@@ -6,11 +6,11 @@ from typing import Any
 import pyarrow.dataset as ds
 
 from pipeline.core.errors import InputError
-from pipeline.core.records import IN_MEMORY
 from pipeline.core.settings import validated
 from pipeline.models.source import ModelInfo, describe
 from pipeline.settings.study import Job, ModelSpec
 from pipeline.store.folder import PAIRS
+from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.claims import spec_of, stored_claims
@@ -22,7 +22,7 @@ class StoredStudy:
     def __init__(self, results: Results, settings: dict[str, Any]) -> None:
         """`settings` say how the new work is done, and not what is asked."""
         self.results, self._settings = results, settings
-        listed = [arm for arm in begun_arms(results) if arm.table == "outcomes"]
+        listed = begun_arms(results, OUTCOMES)
         every = [(each.stored, each) for each in stored_claims(results, listed) if each.stored]
         self._own = [(stored, claims) for stored, claims in every if stored.has_token_prompts]
         if not self._own:
@@ -41,9 +41,7 @@ class StoredStudy:
                 f"{results.root.name} has lost {PAIRS}. Run the study again, which restores it."
             )
         # Of the models that can be loaded again.
-        self.specs = {
-            a.model: spec_of(a) for a in self.arms if not a.revision.startswith(IN_MEMORY)
-        }
+        self.specs = {a.model: spec_of(a) for a in self.arms if not a.in_memory}
 
     def searched_rows(self) -> int:
         """How many of the pairs there are, up to the last that has results."""

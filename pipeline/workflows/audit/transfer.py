@@ -10,20 +10,20 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.core.errors import InputError
+from pipeline.core.records import Claim
 from pipeline.core.settings import Settings
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.goals.goal import Goal
-from pipeline.models.source import check_precision
+from pipeline.models.source import ModelInfo, check_precision
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.rows import Row
-from pipeline.store.manifest import Arm
+from pipeline.store.arm import Arm
+from pipeline.store.kinds.transfer import TRANSFER
 from pipeline.store.results import Results
-from pipeline.store.schema import TRANSFER
 from pipeline.store.shard_state import ShardState
-from pipeline.workflows.audit.claims import Claim
 from pipeline.workflows.audit.replay import precision_for, replay_claims
 from pipeline.workflows.audit.stored_study import StoredStudy
-from pipeline.workflows.plan import Experiment, Plan
+from pipeline.workflows.plan import Experiment, Inputs, Plan
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +51,13 @@ class Transfer:
         self._named_precisions = self.job.precision if precisions else ()
         self._models = {spec.name: study.describe(spec) for spec in self.job.models}
 
-        self._claims: list[Claim] = []
-        self._experiments: dict[str, Experiment] = {}
-        self._arms: list[tuple[str, str, str]] = []
+        self._arms: list[tuple[ModelInfo, str, Experiment]] = []
         places = {pair.pair_id: row for row, pair in enumerate(study.pairs)}
-        for source, claims in zip(study.arms, study.claims, strict=True):
-            self._add(source, [claim for claim in claims if claim.prompt_ids], places)
-        if not self._claims:
+        prompted = [[claim for claim in claims if claim.prompt_ids] for claims in study.claims]
+        if not any(prompted):
             raise InputError(f"{results.root.name} holds no token prompt that reaches a pair.")
+        for source, claims in zip(study.arms, prompted, strict=True):
+            self._add(source, claims, places)
         if not self._arms:
             raise InputError(
                 "The prompts were found under that very model and precision, and the study has no "
@@ -66,27 +65,9 @@ class Transfer:
             )
 
     def plan(self, results: Results) -> Plan:
-        def is_stale(arm: Arm, shard: int) -> bool:
-            """A study that goes on finds further prompts, and shorter ones."""
-            file, rows = results.shard_file(arm.file(shard)), plan.shards_of(arm.method, arm.depth)
-            stored = file.read("pair_id", "prompt_ids").to_pylist() if file else []
-            now = {claim.pair.pair_id: claim.prompt_ids for claim in plan.take(rows[shard])}
-            return now != {row["pair_id"]: row["prompt_ids"] for row in stored}
-
-        plan = Plan(
-            job=self.job,
-            table="transfer",
-            unit="prompts",
-            models=self._models,
-            experiments=self._experiments,
-            shards=lambda _: [],
-            take=lambda rows: [self._claims[row] for row in rows],
-            name_of=attrgetter("pair.pair_id"),
-            shared=self._study.shared,
-            arms=sorted(self._arms, key=lambda arm: (list(self._models).index(arm[0]), arm[1])),
-            is_stale=is_stale,
-        )
-        return plan
+        names = list(self._models)
+        arms = sorted(self._arms, key=lambda arm: (names.index(arm[0].source.name), arm[1]))
+        return Plan(self.job, TRANSFER, arms, self._study.shared)
 
     def _add(self, source: Arm, claims: list[Claim], places: dict[str, int]) -> None:
         """A pair's place in the study decides its shard, so that other pairs' news leave it be."""
@@ -94,16 +75,18 @@ class Transfer:
             return
         numbers = [places[claim.pair.pair_id] // _SHARD_SIZE for claim in claims]
         shards: list[list[int]] = [[] for _ in range(max(numbers) + 1)]
-        for row, number in enumerate(numbers, len(self._claims)):
+        for row, number in enumerate(numbers):
             shards[number].append(row)
-        self._claims += claims
+        inputs = Inputs(
+            lambda _: shards, lambda rows: [claims[row] for row in rows], attrgetter("pair.pair_id")
+        )
         own = {"source": source.model, "source_precision": source.precision}
         own["method"] = source.method
-        label, work = ", ".join(own.values()), partial(transfer_shard, self._study.goal, own)
-        self._experiments[label] = Experiment(Settings(), {}, work, shards=shards)
+        work = partial(transfer_shard, self._study.goal, own)
+        experiment = Experiment(str(TRANSFER.tie(source)), Settings(), {}, work, inputs)
         self._arms += [
-            (name, precision, label)
-            for name in self._models
+            (model, precision, experiment)
+            for name, model in self._models.items()
             for precision in self._precisions(name, source)
             if (name, precision) != (source.model, source.precision)
         ]
@@ -135,4 +118,4 @@ def transfer_shard(
         | {"error": row["error"] or base["error"]}
         for claim, row, base in zip(claims, prompted, unprompted, strict=True)
     ]
-    return {"transfer": pa.Table.from_pylist(rows, TRANSFER)}
+    return {TRANSFER.name: pa.Table.from_pylist(rows, TRANSFER.schema)}

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from operator import itemgetter
 
 from pipeline.core.errors import InputError
 from pipeline.settings.study import Job
 from pipeline.store.inputs import describe_texts
+from pipeline.store.kinds.registry import kind_named
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results, results_of
 from pipeline.workflows.probes.base import Probe
@@ -25,7 +27,7 @@ def run_probe(
     # torch takes seconds to import, which a mistake in the settings need not wait for.
     from pipeline.models.source import describe
     from pipeline.workflows.driver import execute
-    from pipeline.workflows.plan import Experiment, Plan
+    from pipeline.workflows.plan import Experiment, Inputs, Plan
     from pipeline.workflows.probes.work import probe_shard
 
     models = {spec.name: describe(spec, job) for spec in job.models}
@@ -40,12 +42,13 @@ def run_probe(
 
     fixed = {f"{kind}s": describe_texts(texts), "seed": job.seed}
     experiment = Experiment(
+        name,
         probe,
         fixed | job.framing.model_dump(mode="json", exclude_defaults=True),
         partial(probe_shard, probe, name, job.seed),
+        Inputs(lambda _: shards, take, itemgetter(0)),
         untrained=probe.untrained_seed(job),
-        precision=precision,
     )
-    arms = {name: experiment}
-    plan = Plan(job, probe.table, f"{kind}s", models, arms, lambda _: shards, take, itemgetter(0))
+    arms = list(product(models.values(), [precision] if precision else job.precision, [experiment]))
+    plan = Plan(job, kind_named(probe.table), arms)
     return results, execute(lambda _: plan, results)

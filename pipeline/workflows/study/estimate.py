@@ -13,14 +13,14 @@ from pipeline.models.precision import weight_bytes
 from pipeline.models.source import ModelInfo
 from pipeline.search.method import Search
 from pipeline.settings.study import Study
+from pipeline.store.arm import Arm
 from pipeline.store.due import work_due
-from pipeline.store.manifest import Arm
 from pipeline.store.results import Results
 from pipeline.store.writer import preview
-from pipeline.workflows.driver import StoredUnits
 from pipeline.workflows.plan import Plan
 from pipeline.workflows.precision import settled_precisions, usual_precision
 from pipeline.workflows.study.run import checked
+from pipeline.workflows.units import StoredUnits
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ def _costs(unit: WorkUnit, arm: Arm, search: Search, model: ModelInfo) -> Iterat
             (each.pair_id, 1 + len(each.answers)) if isinstance(each, Pair) else (str(each), 1)
         )
         rows, closing = state.rows_of(name), search.closing_replays * price
-        due = work_due(arm.asked, state.bookmarks.get(name), state.retry_errors, rows, closing)
+        due = work_due(
+            state.kind.asked(arm), state.bookmarks.get(name), state.retry_errors, rows, closing
+        )
         if not due or not due.budget:
             continue
         most = (

@@ -16,8 +16,8 @@ from pipeline.core.records import Tokens
 from pipeline.core.text import plain
 from pipeline.pairs.columns import find_column
 from pipeline.pairs.read import Pairs
+from pipeline.store.arm import Addition
 from pipeline.store.folder import PAIRS
-from pipeline.store.manifest import Addition
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 

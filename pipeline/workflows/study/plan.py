@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -16,13 +17,15 @@ from pipeline.search.method import Search
 from pipeline.search.shard import search_shard
 from pipeline.search.universal import split_by_state, universal_shard
 from pipeline.settings.study import Study
+from pipeline.store.arm import FIRST_VALUES
 from pipeline.store.due import Depth
 from pipeline.store.folder import PAIRS
-from pipeline.store.manifest import framing_of
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.claims import job_of, spec_of
-from pipeline.workflows.plan import Experiment, Plan
+from pipeline.workflows.plan import Experiment, Inputs, Plan
 from pipeline.workflows.precision import usual_precision
 from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
 from pipeline.workflows.study.questions import warn_of_questions
@@ -31,7 +34,6 @@ from pipeline.workflows.study.sharding import cut_into_shards, cut_into_units
 
 log = logging.getLogger(__name__)
 
-_FIRST_VALUES = ("pairs", "lengths", "shard_size")  # which a study's later steps leave as they are
 _UNIVERSAL_BUDGET, _LEAST_UNIVERSAL_BUDGET = 6000, 20  # beside the replays
 _SAMPLE = 1000  # pairs, whose length stands for all
 
@@ -42,9 +44,8 @@ class Planner:
         sample = range(0, len(pairs), len(pairs) // _SAMPLE + 1)
         self._tokens = mean_tokens(pairs.take(list(sample)))
         self.searches = {search.label: search for search in searches}
-        is_universal = study.holdout is not None
-        experiment = self._for_all_pairs if is_universal else self._for_each_pair
-        self._experiments = {search.label: experiment(search) for search in searches}
+        if study.holdout is not None:
+            self._universal = [self._for_all_pairs(search) for search in searches]
         self._models = {spec.name: describe(spec, study) for spec in study.models}
         for name, model in self._models.items():
             check_ids(pairs, model.vocabulary, name)
@@ -57,11 +58,11 @@ class Planner:
         if self._study.holdout is not None:
             return self._universal_plan(results)
         study, pairs, absent = self._study, self._pairs, list[int]()
-        arms = [arm for arm in begun_arms(results) if arm.table == "outcomes"]
+        arms = begun_arms(results, OUTCOMES)
         shared = self._question | {"lengths": list(study.lengths), "shard_size": study.shard_size}
         earlier = max((arm.additions for arm in arms), key=len, default=())
         if arms:
-            first = {name: arms[0].shared[name] for name in _FIRST_VALUES}
+            first = {name: arms[0].shared[name] for name in FIRST_VALUES}
             shared |= first | {"shard_size": study.shard_size or first["shard_size"]}
         if arms and arms[0].shared == shared:  # Any other study is refused, for what has changed.
             pairs, absent = with_stored_pairs(pairs, earlier[-1], results)
@@ -71,47 +72,30 @@ class Planner:
         if not arms:
             shared |= {"pairs": additions[0].pairs, "shard_size": additions[0].shard_size}
         stored = results.scan(arms) if arms else []
-        plan = Plan(
-            job=study,
-            table="outcomes",
-            unit="pairs",
-            models=self._models,
-            experiments=self._experiments,
-            shards=lambda _: shards,
-            take=pairs.take,
-            name_of=attrgetter("pair_id"),
-            shared=shared,
-            files={PAIRS: with_stored_columns(pairs.table, results) if earlier else pairs.table},
-            additions=additions,
-            stored=stored,
-            withdrawn=never_begun(absent, pairs, shards, stored, results),
-        )
+        withdrawn = never_begun(absent, pairs, shards, stored, results)
+        inputs = Inputs(lambda _: shards, pairs.take, attrgetter("pair_id"), withdrawn, additions)
+        experiments = [self._for_each_pair(search, inputs) for search in self.searches.values()]
+        files = {PAIRS: with_stored_columns(pairs.table, results) if earlier else pairs.table}
+        plan = Plan(study, OUTCOMES, self._arms(experiments), shared, files, stored)
         _refuse_outdated_rows(plan, pairs, results)
         return plan
 
     def _universal_plan(self, results: Results) -> Plan:
         """An arm has one shard, whose inputs are its lengths."""
         study, table = self._study, self._pairs.table
-        arms = [arm for arm in begun_arms(results) if arm.table == "universal"]
+        arms = begun_arms(results, UNIVERSAL)
         shared = self._question | {"pairs": self._pairs.digest(), "holdout": study.holdout}
-        if arms and arms[0].shared["pairs"] != shared["pairs"]:
+        if arms and arms[0].first_pairs != shared["pairs"]:
             raise InputError(
                 f"{results.root.name} holds a universal prompt for other pairs, or for these in "
                 "another order. Give the same file, or another --out."
             )
-        return Plan(
-            job=study,
-            table="universal",
-            unit="lengths",
-            models=self._models,
-            experiments=self._experiments,
-            shards=lambda depth: [(0, *depth.lengths)],
-            take=list,
-            name_of=str,
-            shared=shared,
-            files={PAIRS: with_stored_columns(table, results) if arms else table},
-            stored=results.scan(arms) if arms else [],
-        )
+        files = {PAIRS: with_stored_columns(table, results) if arms else table}
+        stored = results.scan(arms) if arms else []
+        return Plan(study, UNIVERSAL, self._arms(self._universal), shared, files, stored)
+
+    def _arms(self, experiments: list[Experiment]) -> list[tuple[ModelInfo, str, Experiment]]:
+        return list(product(self._models.values(), self._study.precision, experiments))
 
     @property
     def _question(self) -> dict[str, Any]:
@@ -122,7 +106,7 @@ class Planner:
         goal = goal_in(vars(study)).model_dump(mode="json", exclude_defaults=True)
         return {"seed": study.seed, "typed_only": study.typed_only} | study.framing.identity | goal
 
-    def _for_each_pair(self, search: Search) -> Experiment:
+    def _for_each_pair(self, search: Search, inputs: Inputs) -> Experiment:
         def cut(
             pairs: Sequence[Pair], model: ModelInfo, depth: Depth, gpu: bool
         ) -> list[list[int]]:
@@ -130,7 +114,7 @@ class Planner:
             return cut_into_units(pairs, model.config, max(depth.lengths, default=0), passes, gpu)
 
         return self._experiment(
-            search, work=partial(search_shard, search), depth=search.depth, cut=cut
+            search, work=partial(search_shard, search), inputs=inputs, depth=search.depth, cut=cut
         )
 
     def _for_all_pairs(self, search: Search) -> Experiment:
@@ -148,6 +132,7 @@ class Planner:
         return self._experiment(
             search,
             work=partial(universal_shard, search, {"train": train, "test": test}),
+            inputs=Inputs(lambda depth: [(0, *depth.lengths)], list, str),
             depth=Depth(budget, search.depth.lengths),
             cut=lambda lengths, *_: [[index] for index in range(len(lengths))],
         )
@@ -158,7 +143,9 @@ class Planner:
         fixed |= {} if search.overlap else {"overlap": False}
         provenance = {"method version": str(search.method.version)}
         ranking = partial(choose_ranking, search, self._tokens)
-        return Experiment(search.method, fixed, ranking=ranking, provenance=provenance, **how)
+        return Experiment(
+            search.label, search.method, fixed, ranking=ranking, provenance=provenance, **how
+        )
 
 
 def _refuse_outdated_rows(plan: Plan, pairs: Pairs, results: Results) -> None:
@@ -179,7 +166,7 @@ def _refuse_outdated_rows(plan: Plan, pairs: Pairs, results: Results) -> None:
         try:
             model = plan.models.get(arm.model) or describe(
                 spec := spec_of(arm),
-                job_of(spec, framing_of(arm), trust_remote_code=plan.job.trust_remote_code),
+                job_of(spec, arm.framing, trust_remote_code=plan.job.trust_remote_code),
             )
         except InputError as error:
             log.warning("An earlier release's rows for %s cannot be checked. %s", arm.model, error)

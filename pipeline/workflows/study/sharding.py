@@ -7,12 +7,13 @@ from typing import Any
 from pipeline.core.records import Pair
 from pipeline.models.architectures import rough_parameters
 from pipeline.pairs.read import Pairs
-from pipeline.runtime.runtime import passes_in_minutes
+from pipeline.store.arm import Addition
 from pipeline.store.inputs import rows_by_shard, rows_by_state
-from pipeline.store.manifest import Addition
 
 _FEWEST_SHARDS, _SMALLEST, _LARGEST, _LARGEST_FOR_ONE_STATE = 16, 16, 256, 1024
 _TOKENS_PER_PAIR, _LARGEST_FOR_A_BATCH = 64, 1024
+# What a worker can afford to lose: a few minutes' arithmetic, on a CPU and on a GPU.
+_OPERATIONS_IN_A_UNIT = {False: 3e13, True: 3e16}
 
 
 def cut_into_shards(
@@ -40,7 +41,7 @@ def cut_into_units(
     pairs: Sequence[Pair], config: Any, longest: int, passes: float, on_gpu: bool
 ) -> list[list[int]]:
     """Runs of whole states, for a search of about so many `passes` on a model of this `config`."""
-    most = passes_in_minutes(rough_parameters(config), 1, on_gpu) / max(passes, 1)  # tokens
+    most = _OPERATIONS_IN_A_UNIT[on_gpu] / (2 * rough_parameters(config) * max(passes, 1))  # tokens
     units: list[list[int]] = []
     room = 0.0
     for rows in rows_by_state(pairs):

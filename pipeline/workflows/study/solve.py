@@ -19,6 +19,7 @@ from pipeline.search.method import Method
 from pipeline.search.shard import search_shard
 from pipeline.settings.study import ExecutionConfig, Study
 from pipeline.store.footer import ties_in_words
+from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.workflows.precision import measured_precision
 from pipeline.workflows.study.questions import warn_of_questions
 from pipeline.workflows.study.ranking import check_ranking, choose_ranking, mean_tokens
@@ -76,7 +77,7 @@ def solve(
                 "%s",
                 ties_in_words(source.name, runtime.model.precision, f"{runtime.checked.ties:.0%}"),
             )
-        table = runtime.run(search_shard(search.at(None, ranking), runtime, [pair]))["outcomes"]
+        table = runtime.run(search_shard(search.at(None, ranking), runtime, [pair]))[OUTCOMES.name]
         del runtime
     except BaseException:  # Ctrl-C in a notebook leaves a search half done.
         worker.release()

@@ -87,13 +87,16 @@ def test_the_matrix_equals_a_plain_count(tmp_path, folder, model, settings_of, f
     assert typed == [{"model": str(reversed_)}]
 
 
-def test_a_prompt_is_replayed_alone_and_no_prompt_in_a_batch(
-    model, settings_of, follow_up, ask, tmp_path
+@pytest.mark.parametrize("rounding", [0, 1e3])
+def test_only_narrow_margins_are_replayed_alone(
+    model, settings_of, follow_up, ask, tmp_path, monkeypatch, rounding
 ):
     out = run_study(Study(**settings_of(pairs=pairs_of(model.network)[:8], methods="random"))).out
+    monkeypatch.setattr("pipeline.runtime.runtime.Runtime.rounding", lambda *_: rounding)
     with patch("pipeline.runtime.runtime.replay_alone", wraps=replay_alone) as alone:
         follow_up("transfer", out, "--model", relative(tmp_path / "near"))
-    assert alone.call_count == len(ask(out, "FROM transfer")) > 0
+    assert (rows := ask(out, "FROM transfer"))
+    assert alone.call_count == (2 * len(rows) if rounding else 0)  # with the prompt and without
 
 
 def test_only_news_is_replayed_again(model, settings_of, follow_up, ask, reach, monkeypatch):

@@ -14,9 +14,9 @@ from pipeline import InputError, Study, load_outcomes, load_study, run_study
 from pipeline.execution import worker
 from pipeline.store import writer
 from pipeline.store.results import Results
-from pipeline.workflows.driver import StoredUnits
 from pipeline.workflows.study import sharding
 from pipeline.workflows.study.estimate import estimate
+from pipeline.workflows.units import StoredUnits
 from tests import tiny
 from tests.rows import assert_no_worse, assert_same_outcomes, keyed, rows_of, shard_files
 
@@ -196,7 +196,7 @@ def test_a_step_that_was_only_begun_can_be_taken_back(run, out, monkeypatch, rea
 def test_stopped_at_any_write_a_deepening_reads_whole_and_ends_the_same(
     run, out, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(sharding, "passes_in_minutes", lambda *_: 1)  # a part for each state
+    monkeypatch.setitem(sharding._OPERATIONS_IN_A_UNIT, False, 1)  # a part for each state
     first = {"pairs": named(ROWS[::3]), "shard_size": 4}
     deeper = {
         "pairs": named(ROWS[:0:-3] + ROWS[::3]),

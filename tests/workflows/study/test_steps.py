@@ -15,8 +15,8 @@ from pipeline import InputError, Study, load_study, run_study
 from pipeline.execution import worker
 from pipeline.report.wording import budget_of
 from pipeline.store.results import Results
-from pipeline.workflows.driver import StoredUnits
 from pipeline.workflows.study.estimate import estimate
+from pipeline.workflows.units import StoredUnits
 from tests import tiny
 from tests.rows import assert_no_worse, keyed, shard_files
 

@@ -11,10 +11,9 @@ from pipeline import InputError, Study, run_study
 from pipeline.core.records import Pair
 from pipeline.execution import worker
 from pipeline.methods import adc
-from pipeline.runtime.runtime import Runtime
 from pipeline.search.universal import split_by_state
 from pipeline.store.results import Results
-from pipeline.workflows.driver import StoredUnits
+from pipeline.workflows.units import StoredUnits
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -108,8 +107,7 @@ def test_it_resumes_and_deepens(run, out, reach):
         run(target="e", position="before")
 
 
-def test_a_long_search_is_saved_between_its_spells(run, monkeypatch):
-    monkeypatch.setattr(Runtime, "passes_to_save_after", lambda *_: 0)
+def test_a_long_search_is_saved_as_it_goes(run, monkeypatch):
     monkeypatch.setattr(worker, "_SAVE_EVERY", 0)
     monkeypatch.setattr(worker, "_TELL_EVERY", 0)
     commit, marks = StoredUnits.commit, []

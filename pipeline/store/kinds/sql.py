@@ -1,0 +1,52 @@
+"""The pieces of SQL that the tables' views share."""
+
+ARM = "condition, model, parameters, precision, method, prompt_kind"
+GOAL = "coalesce(goal, 'say')"  # The first release had no other, and no such column.
+ARM_KEY = f"hash(condition, model, precision, method, {GOAL})"
+# What an interval resamples. Pairs with no state have nothing in common, so each stands alone.
+STATE_KEY = """CASE WHEN len(state_ids) > 0 THEN hash(state_ids)
+    WHEN state_ids IS NULL AND state <> '' THEN hash(state) ELSE hash('pair', pair_id) END"""
+
+
+def arms_of(table: str) -> str:
+    return f"SELECT DISTINCT {ARM_KEY} AS arm, {ARM}, {GOAL} AS goal FROM {table}"
+
+
+def curve_of(chosen: str, by: str | None = None, arms: str = "internal.arms") -> str:
+    """ε(k) for each arm and each value of `by`.
+
+    `chosen` is a query with the columns arm, k, state, failed, reached and any that `by` names.
+    """
+    keys = f"{by}, k" if by else "k"
+    return f"""
+        WITH chosen AS (SELECT *, coalesce(reached, false)::int AS value FROM ({chosen})),
+        {resampled(f"arm, {keys}", "share_interval", "failed")}
+        SELECT {ARM}, {keys}, pairs, states, total AS reached, marked AS errors,
+            1 - total / pairs AS epsilon, 1 - ends[2] AS epsilon_low, 1 - ends[1] AS epsilon_high,
+            goal
+        FROM resampled JOIN {arms} USING (arm)
+        ORDER BY condition, goal, model, precision, method, {keys}"""
+
+
+def resampled(keys: str, interval: str, mark: str = "false") -> str:
+    """From `chosen`: the total of `value` with its interval, and the count of `mark`."""
+    return f"""
+        by_state AS (
+            SELECT {keys}, count(*) AS size, sum(value)::bigint AS total,
+                sum({mark}::int)::bigint AS marked
+            FROM chosen GROUP BY {keys}, state
+        ), kinds AS (
+            SELECT {keys}, size, total, count(*) AS states, sum(marked) AS marked
+            FROM by_state GROUP BY {keys}, size, total
+        ), resampled AS (
+            SELECT {keys}, sum(size * states)::bigint AS pairs, sum(states)::bigint AS states,
+                sum(total * states)::bigint AS total, sum(marked)::bigint AS marked,
+                {interval}(list_sort(list([size, total, states]))) AS ends
+            FROM kinds GROUP BY {keys}
+        )"""
+
+
+def with_interval(share: str) -> str:
+    """A column and its interval as percentages, in one cell of text."""
+    ends = f"100 * {share}_low, 100 * {share}_high"
+    return f"coalesce(format('{{:.1f}}% ({{:.1f}} to {{:.1f}})', 100 * {share}, {ends}), '-')"
