@@ -3,21 +3,23 @@ BIN := .venv/bin
 # pytest would recompile every package that offers it a plugin, in each process.
 PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p hypothesispytest --numprocesses 2
 
-.PHONY: run test test-oldest quick lint
+.PHONY: run test test-slow test-all test-oldest lint
 
 run: .venv/installed
 	$(BIN)/reach run
 
 test: .venv/installed-dev
-	$(PYTEST) --dist loadgroup -m "not cuda"
+	$(PYTEST) --dist worksteal -m "not (slow or ray or cuda)"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) --dist loadgroup -m "(slow or ray) and not cuda"
 	$(PYTEST) --dist worksteal -m cuda
+
+test-all: test test-slow
 
 # The floors of pyproject.toml, in an environment of their own.
 test-oldest: .venv-oldest/installed
-	$(MAKE) test BIN=.venv-oldest/bin --assume-old .venv/installed-dev
-
-quick: .venv/installed-dev
-	$(PYTEST) -m "not (slow or ray or cuda)"
+	$(MAKE) test-all BIN=.venv-oldest/bin --assume-old .venv/installed-dev
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

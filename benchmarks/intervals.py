@@ -10,7 +10,6 @@ import typer
 
 from pipeline.analysis.intervals import (
     difference_interval,
-    rate_interval,
     share_interval,
     true_epsilon_interval,
 )
@@ -98,7 +97,11 @@ def _kinds(*columns: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(sorted((*kind, count) for kind, count in counts.items()))
 
 
-_true_epsilon, _rate = cache(true_epsilon_interval), cache(rate_interval)
+_true_epsilon = cache(true_epsilon_interval)
+
+
+def _rate(kinds: Any) -> list[float]:
+    return _true_epsilon(tuple((size, size, size, total, n) for size, total, n in kinds))
 
 
 def main(studies: int = 2000) -> None:

@@ -24,16 +24,12 @@ def share_interval(kinds: Kinds) -> list[float]:
     return [max(min(low, float(wilson.low)), 0.0), min(max(high, float(wilson.high)), 1.0)]
 
 
-def rate_interval(kinds: Kinds) -> list[float]:
-    """For a share of the pairs of very few states, where one state may hold most of the misses."""
-    return true_epsilon_interval([(size, size, size, total, n) for size, total, n in kinds])
-
-
-def true_epsilon_interval(kinds: Kinds) -> list[float]:
+def true_epsilon_interval(kinds: Sequence[Sequence[float]]) -> list[float]:
     """For a search's ε times the share of its failures that are unreachable, which a sample gives.
 
     A kind is a state's pairs, those not reached, those of them with an exact answer, those of
-    these that are unreachable, and how many states are so.
+    these that are unreachable, and how many states are so. The two of the sample may be weighed,
+    by at most 1. For a plain share, the first three are alike.
 
     Resampling a few states cannot draw one unlike them. So this is Gaffke's bound: a Bayesian
     bootstrap with one more state, which is the worst that there could be for that end. With one

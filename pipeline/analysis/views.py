@@ -1,7 +1,7 @@
 """The usual questions about results, as SQL. docs/analysis.md explains their columns.
 
-Most views read `internal.facts`, a narrow row for each outcome, and `internal.arms`. The tables in
-`internal` have a `condition`, which is empty unless folders are compared.
+Most views read `internal.facts`, a narrow row for each outcome that counts, and `internal.arms`.
+The tables in `internal` have a `condition`, which is empty unless folders are compared.
 """
 
 from collections.abc import Mapping
@@ -31,20 +31,28 @@ _FACTS = f"""{ARM_KEY} AS arm, hash(pair_id) AS pair, {STATE_KEY} AS state, k, r
 
 
 _VIEWED = f"""
-    CREATE VIEW internal.facts AS SELECT {_FACTS} FROM internal.outcomes;
+    CREATE VIEW internal.stored AS SELECT {_FACTS} FROM internal.outcomes;
     CREATE VIEW internal.arms AS {arms_of("internal.outcomes")}"""
 # The arms' names ride on few rows, which spares a second reading of every file.
 _HELD = f"""
-    CREATE TABLE internal.facts AS
+    CREATE TABLE internal.stored AS
         SELECT {_FACTS}, CASE WHEN k = 0 THEN struct_pack({ARM}, goal := {GOAL}) END AS names
         FROM internal.outcomes;
-    CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.facts WHERE k = 0"""
+    CREATE TABLE internal.arms AS SELECT DISTINCT arm, names.* FROM internal.stored WHERE k = 0"""
+# The easy pairs are the first to get a new length, so it counts only once all of an arm's have it.
+_WHOLE_LENGTHS = """
+    CREATE {} internal.lengths AS SELECT arm, k FROM internal.stored GROUP BY arm, k
+        QUALIFY count(*) = max(count(*)) OVER (PARTITION BY arm);
+    CREATE VIEW internal.facts AS FROM internal.stored SEMI JOIN internal.lengths USING (arm, k)"""
 
 # What stands in `internal` for a table that the results lack.
+_NO_ARMS = """SELECT '' AS condition, '' AS table_name, '' AS model, '' AS precision, '' AS method,
+    true AS echo, true AS overlap LIMIT 0"""
 _STAND_INS = {
     "calibration": "FROM internal.outcomes LIMIT 0",
-    "limits": """SELECT condition, model, precision, method, '' AS table_name, true AS echo,
-        true AS overlap FROM internal.outcomes LIMIT 0""",
+    "limits": _NO_ARMS,
+    "stale": _NO_ARMS,
+    "strata": "SELECT '' AS condition, '' AS pair_id, 0 AS stratum LIMIT 0",
 }
 
 
@@ -69,7 +77,7 @@ _CALIBRATED_PROMPTS = "(FROM internal.calibration WHERE reached AND prompt_lengt
 _POOLED = f"""
     WITH token_facts AS NOT MATERIALIZED (
         SELECT {_POOL} AS arm, pair, k, state, failed, reached_length
-        FROM internal.facts JOIN internal.arms USING (arm) WHERE {IS_TOKENS}
+        FROM internal.stored JOIN internal.arms USING (arm) WHERE {IS_TOKENS}
     ), shortest AS (
         SELECT arm, pair, arg_min(state, failed::int) AS state, min(reached_length) AS length,
             bool_or(failed) AS has_error,
@@ -205,12 +213,17 @@ def _with_question(rows: str, table: str) -> str:
         USING (condition, model, precision, method) WHERE {IS_TOKENS})"""
 
 
+def _weighed(condition: str) -> str:
+    """Rounded, so that the order of a sum cannot change an interval's random draws."""
+    return f"round(coalesce(sum(weight) FILTER ({condition}), 0), 9)"
+
+
 # A sweep that was cut short has settled the reachable pairs first, so it would be an unfair sample.
 # An arm's budget cuts all of its states short, and a stopped calibration only those under way.
 _SETTLED = "bool_and(reached OR proven OR failed)"
 _MISS_RATE = f"""
     WITH searched AS NOT MATERIALIZED (
-        SELECT arm, question, pair, k, state, reached, proven, failed, reached_length
+        SELECT arm, question, condition, pair, k, state, reached, proven, failed, reached_length
         FROM internal.facts JOIN {_with_question("internal.arms", "outcomes")} USING (arm)
     ), swept AS (
         SELECT question, pair, k, failed, reached_length FROM searched
@@ -226,29 +239,41 @@ _MISS_RATE = f"""
     ), judged AS (
         -- A pair that fails everywhere cannot be posed, and counts as unreachable, as in a curve.
         SELECT arm, k, state, reached, coalesce(NOT unsettled OR (unsettled AND failed), false)
-            AS checked, checked AND coalesce(least(length, reached_length) > 0, false) AS known
+            AS checked, checked AND coalesce(least(length, reached_length) > 0, false) AS known,
+            stratum, min(stratum) OVER (PARTITION BY arm, k, state) AS first_stratum
         FROM searched SEMI JOIN exact USING (question, k) LEFT JOIN exact USING (question, pair, k)
-    ), chosen AS (
-        SELECT arm, k, state, (NOT reached)::int AS value FROM judged WHERE known
-    ), {resampled("arm, k", "rate_interval")}, each_state AS (
-        SELECT arm, k, bool_or(checked) AS is_exact, count(*) AS size,
-            count(*) FILTER (NOT reached) AS unreached,
-            count(*) FILTER (NOT reached AND checked) AS settled,
-            count(*) FILTER (NOT reached AND checked AND NOT known) AS stuck
-        FROM judged GROUP BY arm, k, state
+        LEFT JOIN (SELECT condition, hash(pair_id) AS pair, stratum FROM internal.strata)
+            USING (condition, pair)
+    ), weighed AS (
+        -- A checked pair stands for those of its stratum whose states joined when its own did.
+        SELECT *, count(*) OVER alike / nullif(sum(checked::int) OVER alike, 0) AS stands_for
+        FROM judged WINDOW alike AS (PARTITION BY arm, k, stratum, first_stratum)
+    ), each_state AS (
+        SELECT arm, k, bool_or(checked) AS is_exact, bool_or(weight IS NULL) AS is_unsampled,
+            count(*) AS size, count(*) FILTER (NOT reached) AS unreached,
+            count(*) FILTER (known) AS known, count(*) FILTER (known AND NOT reached) AS missed,
+            {_weighed("NOT reached AND checked")} AS settled, {_weighed("known")} AS reachable,
+            {_weighed("NOT reached AND checked AND NOT known")} AS stuck,
+            {_weighed("known AND NOT reached")} AS lost
+        FROM (SELECT *, stands_for / max(stands_for) OVER (PARTITION BY arm, k) AS weight
+            FROM weighed) GROUP BY arm, k, state
+    ), kinds AS (SELECT *, count(*) AS n FROM each_state GROUP BY ALL), counts AS (
+        SELECT arm, k, sum(n) FILTER (is_exact)::bigint AS states, sum(known * n)::bigint AS known,
+            sum(missed * n)::bigint AS missed,
+            1 - sum((size - unreached) * n) / sum(size * n) AS epsilon
+        FROM kinds GROUP BY arm, k HAVING states > 0
     ), estimates AS (
-        SELECT arm, k, sum(n) FILTER (is_exact)::bigint AS exact_states,
-            1 - sum((size - unreached) * n) / sum(size * n) AS epsilon,
+        SELECT arm, k, sum(lost * n) / nullif(sum(reachable * n), 0) AS rate,
+            true_epsilon_interval(list_sort(
+                list([known, known, reachable, lost, n]) FILTER (known > 0))) AS ends,
             coalesce(sum(stuck * n) / nullif(sum(settled * n), 0), 1) AS truly,
             true_epsilon_interval(list_sort(list([size, unreached, settled, stuck, n]))) AS bounds
-        FROM (SELECT *, count(*) AS n FROM each_state GROUP BY ALL)
-        GROUP BY arm, k HAVING exact_states > 0
+        FROM kinds GROUP BY arm, k HAVING NOT bool_or(is_unsampled)
     )
-    SELECT {ARM}, k, exact_states AS states, coalesce(pairs, 0) AS known,
-        coalesce(total, 0) AS missed, total / pairs AS rate, ends[1] AS rate_low,
-        ends[2] AS rate_high, epsilon, epsilon * truly AS true_epsilon,
-        bounds[1] AS true_epsilon_low, bounds[2] AS true_epsilon_high, goal
-    FROM estimates LEFT JOIN resampled USING (arm, k) JOIN internal.arms USING (arm)
+    SELECT {ARM}, k, states, known, missed, rate, ends[1] AS rate_low, ends[2] AS rate_high,
+        epsilon, epsilon * truly AS true_epsilon, bounds[1] AS true_epsilon_low,
+        bounds[2] AS true_epsilon_high, goal
+    FROM counts LEFT JOIN estimates USING (arm, k) JOIN internal.arms USING (arm)
     ORDER BY condition, goal, model, precision, method, k"""
 
 # `loss` is the target's mean cross-entropy under every goal. Other answers' chances are stored only
@@ -314,14 +339,15 @@ def add_views(
 
     The views show the condition if they are held, or are of several folders.
     """
-    kinds, ends = connection.dtype("BIGINT[][]"), connection.dtype("DOUBLE[]")
-    for name in ("share", "difference", "rate", "true_epsilon"):
-        interval = getattr(intervals, f"{name}_interval")
-        connection.create_function(interval.__name__, interval, [kinds], ends)
+    for name, kinds in (("share", "BIGINT"), ("difference", "BIGINT"), ("true_epsilon", "DOUBLE")):
+        interval, given = getattr(intervals, f"{name}_interval"), connection.dtype(f"{kinds}[][]")
+        connection.create_function(
+            interval.__name__, interval, [given], connection.dtype("DOUBLE[]")
+        )
     connection.execute("CREATE SCHEMA internal")
     sources = {name: _register(connection, name, table) for name, table in tables.items()}
     outcomes = tables.get(OUTCOMES.name)
-    sources = sources if outcomes is None else _STAND_INS | sources
+    sources = ({"stale": _NO_ARMS} if outcomes is None else _STAND_INS) | sources
     for name in filter(sources.get, dict.fromkeys([*KINDS, *_STAND_INS])):
         connection.execute(f"CREATE VIEW internal.{name} AS {sources[name]}")
     shown = {
@@ -329,6 +355,7 @@ def add_views(
     }
     if outcomes is not None:
         connection.execute(_HELD if held else _VIEWED)
+        connection.execute(_WHOLE_LENGTHS.format("TABLE" if held else "VIEW"))
         shown |= VIEWS
     as_it_is = held or isinstance(outcomes, Parts)
     for name, sql in shown.items():

@@ -11,6 +11,7 @@ from pipeline.cli.run import DRY_RUN, resumable, show_estimate
 from pipeline.cli.verify import TrustRemoteCode
 from pipeline.report.page import report_after_run
 from pipeline.settings.study import ExecutionConfig, Job
+from pipeline.settings.study_file import method_entry
 from pipeline.store.results import Results
 
 if TYPE_CHECKING:
@@ -20,6 +21,10 @@ Models = Annotated[
     list[str] | None,
     typer.Option("--model", metavar="NAME", help="Repeatable. Default: the study's."),
 ]
+OwnGoal = Annotated[
+    str | None,
+    typer.Option("--goal", metavar="MODULE:CLASS", help="The study's goal, if it is a user's own."),
+]
 
 
 @with_flags(ExecutionConfig)
@@ -27,6 +32,7 @@ def calibrate(
     results: ResultsArgument,
     states: Annotated[int, typer.Option(min=1, help="How many states to sample.")] = 10,
     models: Models = None,
+    goal: OwnGoal = None,
     dry_run: Annotated[bool, DRY_RUN] = False,
     trust_remote_code: TrustRemoteCode = False,
     *,
@@ -40,7 +46,7 @@ def calibrate(
     from pipeline.workflows.audit.calibration import Calibration  # imports torch
     from pipeline.workflows.study.estimate import estimate_plan
 
-    calibration = Calibration(opened, states, models or (), settings)
+    calibration = Calibration(opened, states, models or (), _entry(goal), settings)
     if dry_run:
         show_estimate(estimate_plan(calibration.plan(opened), calibration.searches, opened))
     else:
@@ -55,6 +61,7 @@ def transfer(
         list[str] | None,
         typer.Option("--precision", help="Repeatable. Default: the study's."),
     ] = None,
+    goal: OwnGoal = None,
     trust_remote_code: TrustRemoteCode = False,
     *,
     flags: dict[str, Any],
@@ -66,8 +73,12 @@ def transfer(
     opened, settings = Results.open(results), flags | {"trust_remote_code": trust_remote_code}
     from pipeline.workflows.audit.transfer import Transfer  # imports torch
 
-    work = Transfer(opened, models or (), ",".join(precisions or ()), settings)
+    work = Transfer(opened, models or (), ",".join(precisions or ()), _entry(goal), settings)
     _follow_up(work.plan, work.job, opened)
+
+
+def _entry(goal: str | None) -> Any:
+    return goal and method_entry(goal, "--goal")
 
 
 def _follow_up(plan: Callable[[Results], "Plan"], job: Job, results: Results) -> None:

@@ -1,6 +1,7 @@
 """`reach query`, `report` and `status`, which read results, and what a run prints as it ends."""
 
 import logging
+import shlex
 from collections import Counter
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from pipeline.analysis import charts
 from pipeline.analysis import query as analysis
 from pipeline.analysis.rows import FIELDS, Row
 from pipeline.cli.output import Format, print_rows, print_table
+from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath
 from pipeline.core.text import printable
 from pipeline.report import summary
@@ -21,17 +23,19 @@ from pipeline.report.wording import percent
 from pipeline.store.activity import Activity, read_activity
 from pipeline.store.footer import FAST, FORWARD
 from pipeline.store.kinds.calibration import CALIBRATION
-from pipeline.store.kinds.kind import TableKind
+from pipeline.store.kinds.kind import FollowUp, TableKind
 from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.progress import ArmProgress, commands_of, of_kind
 from pipeline.store.results import Results
 from pipeline.workflows.probes.registry import PROBES
+from pipeline.workflows.study.restate import study_file_of
 
 log = logging.getLogger(__name__)
 
 ResultsArgument = Annotated[str, typer.Argument(help="A folder or address of results.")]
 
 _MOST_LENGTHS = 12  # as columns
+_LONGEST_FILE = 4000  # characters
 _HARDWARE = ("device", "driver", "cuda")  # shown before the rest of a shard's provenance
 
 
@@ -112,10 +116,20 @@ def report(
     print(printable(page.name))
 
 
-def status(results: ResultsArgument) -> None:
+def status(
+    results: ResultsArgument,
+    only_file: Annotated[
+        bool, typer.Option("--study-file", help="Print only a study file that goes on with it.")
+    ] = False,
+) -> None:
     """Check every shard of a study, and show the curve so far and how its run is going."""
     folder = Results.open(results)
-    conclude(folder, folder.scan(), in_full=True)
+    arms_progress = folder.scan()
+    if not only_file:
+        return conclude(folder, arms_progress, in_full=True)
+    if not (text := study_file_of(folder, arms_progress)):
+        raise InputError(f"{folder.root.name} holds no study of a stored model.")
+    return print(text, end="")
 
 
 def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: bool = False) -> None:
@@ -133,6 +147,9 @@ def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: boo
         results.root.retrying(lambda: _print_summaries(results, summaries))
     if in_full:
         _print_provenance(arms_progress)
+        if text := study_file_of(results, arms_progress):
+            print("This study file runs or deepens it. --study-file prints it alone.\n")
+            print(text if len(text) <= _LONGEST_FILE else "(It is too long to show here.)\n")
     total = sum(progress.arm.shards for progress in arms_progress)
     done = total - sum(len(progress.missing) for progress in arms_progress)
     folder = results.root.path if results.root.is_local else results.root.name
@@ -152,12 +169,22 @@ def conclude(results: Results, arms_progress: list[ArmProgress], *, in_full: boo
     missing = Counter(commands_of([each]) for each in arms_progress for _ in each.missing)
     for command, count in () if alive else missing.items():
         log.warning("Missing shards: %d. %s, run again, does them.", count, command.capitalize())
+    stale = (each for each in arms_progress if each.changed and not alive)
+    for name, command in dict.fromkeys((e.kind.name, _update(folder, e)) for e in stale):
+        message = "The %s is behind the study, and gives no number. To bring it up to date: %s"
+        log.warning(message, name, command)
     for each in arms_progress:
         if errors := each.tally.errors:
             where, example = f"{each.arm.method} on {each.arm.model}", each.example_error
             log.warning("Inputs with error rows under %s: %d. For one: %s", where, errors, example)
     if not is_complete:
         raise typer.Exit(1)
+
+
+def _update(folder: str, progress: ArmProgress) -> str:
+    kind, arm = progress.kind, progress.arm
+    flags = kind.flags(arm) if isinstance(kind, FollowUp) else []
+    return f"{kind.command} {shlex.join([folder, *flags])} {arm.goal.flag}".rstrip()
 
 
 def _driver_in_words(last: Activity | None, alive: bool) -> str:
@@ -213,7 +240,11 @@ def _print_curves(arms: list[ArmProgress]) -> None:
 
 def _curve(progress: ArmProgress, lengths: list[int]) -> list[object]:
     arm, tally = progress.arm, progress.tally
-    shares = (tally.reached[k] / tally.pairs[k] if tally.pairs[k] else None for k in lengths)
+    # The easy pairs are the first to get a new length, so it is shown once all have it.
+    shares = (
+        tally.reached[k] / tally.inputs if tally.pairs[k] == tally.inputs > 0 else None
+        for k in lengths
+    )
     return [arm.model, arm.precision, arm.method, tally.inputs, *map(percent, shares)]
 
 

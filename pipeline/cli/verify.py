@@ -44,21 +44,24 @@ def verify(
 ) -> None:
     """Replay each claimed success, under its own model or any other.
 
-    For a file, the goal and framing flags of `reach run` say what it claims. Results know theirs.
-    It runs in this process unless --workers is given.
+    For a file, the goal and framing flags of `reach run` say what it claims. Results know theirs,
+    but a user's own goal must be named with --goal. It runs in this process
+    unless --workers is given.
     """
     flags.setdefault("workers", 0)
     goal, framing = among_flags(GoalSettings, flags), among_flags(Framing, flags)
     workers = among_flags(ExecutionConfig, flags)
     if (path := StoragePath.of(source)).is_folder():
-        groups = list(stored_claims(Results.open(source)))
+        groups = stored_claims(Results.open(source), flags.get("own_goal"))
         if not groups:
             raise InputError(
                 f"{path.name} holds no study and no reachable set, so nothing to verify."
             )
-        for claims in groups:
-            _refuse_other("framing", claims.framing, framing, path.name)
-            _refuse_other("goal", GoalSettings(**vars(claims.goal)), goal, path.name)
+        if goal.own_goal and all(claims.goal.kind for claims in groups):
+            raise InputError(f"{path.name} is replayed under its own goal. Leave out --goal.")
+        for stored in filter(None, (claims.stored for claims in groups)):
+            _refuse_other("framing", stored.arm.framing, framing, path.name)
+            _refuse_other("goal", stored.arm.goal, goal, path.name)
     else:
         groups = claims_in_file(path, framing, goal.goal)
     from pipeline.workflows.audit.replay import (
@@ -83,11 +86,13 @@ def verify(
 
 
 def _refuse_other(what: str, own: Settings, given: Settings, name: str) -> None:
-    for field in sorted(given.model_fields_set):
-        if getattr(own, field) != getattr(given, field):
+    for field in sorted(given.model_fields_set - {"own_goal"}):
+        usual = type(given).model_fields[field].default
+        if getattr(own, field, usual) != getattr(given, field):
             raise InputError(
                 f"{name} is replayed under its own {what}, in which {field} is "
-                f"{json.dumps(own.model_dump()[field])}. Leave out that flag, which is for a file."
+                f"{json.dumps(own.model_dump().get(field, usual))}. Leave out that flag, which is "
+                "for a file."
             )
 
 

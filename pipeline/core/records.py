@@ -52,6 +52,9 @@ class Claim:
     prompt_ids: list[int] | None = None
     vectors: Floats | None = None
     margin: float | None = None
+    loss: float | None = None
+    echo: bool | None = None
+    given: Pair | None = None  # as the user gave it, where `pair` is as a model read it
 
 
 @dataclass(frozen=True, kw_only=True)

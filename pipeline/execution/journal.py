@@ -14,8 +14,9 @@ from time import monotonic
 from pipeline.core.errors import RunError, gist
 from pipeline.core.files import Outages, StoragePath
 from pipeline.core.text import printable
-from pipeline.store.activity import ACTIVITY, HEARTBEAT, LOGS, Activity
+from pipeline.store.activity import ACTIVITY, LOGS, Activity
 from pipeline.store.atomic import delete, write
+from pipeline.store.lock import HEARTBEAT
 
 _PROGRESS_EVERY = 60.0  # seconds between the log's lines of progress
 _MOST_LINES = 50_000  # An object store cannot append, so the whole log is written each time.

@@ -71,8 +71,8 @@ class Goal(Settings):
         """
         return False
 
-    def loaded(self) -> "Goal":
-        """The goal that this one stands for."""
+    def loaded(self, named: Any) -> "Goal":
+        """The goal that this one stands for. `named` is what the user gave as --goal."""
         return self
 
     @contextmanager
@@ -91,6 +91,11 @@ class Goal(Settings):
                 f"The goal {self.name} caused {type(error).__name__} {cause}: {gist(error)}. Mend "
                 "it, and run the same command again."
             ) from error
+
+    @property
+    def flag(self) -> str:
+        """What a command that replays stored results needs to be told of it."""
+        return ""
 
     @property
     def column(self) -> str | None:

@@ -1,13 +1,22 @@
-"""A user's goal, by its name and settings. Its code is imported only to run or replay a study."""
+"""A user's goal, by its name and settings. Its code is imported only once the user has named it."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict
 
 from pipeline.core.errors import InputError
-from pipeline.core.settings import Settings, Text, class_entry, own_class, setting, validated
+from pipeline.core.settings import (
+    Settings,
+    Text,
+    class_entry,
+    named_entry,
+    own_class,
+    setting,
+    validated,
+)
 from pipeline.goals.goal import Goal, ReplayedAnswer, ScoredAnswers, Tensor
 
 
@@ -54,13 +63,24 @@ class Own(Goal):
     def model_post_init(self, _context: Any) -> None:
         self._own_name = str(self.own_goal)
 
-    def loaded(self) -> Goal:
-        goal = GoalSpec.model_validate(self.own_goal).build(min_margin=self.min_margin)
+    @property
+    def flag(self) -> str:
+        return f"--goal {shlex.quote(GoalSpec.model_validate(self.own_goal).name)}"
+
+    def loaded(self, named: Any) -> Goal:
+        """Results may come from anyone, so only the user's own word lets a module be imported."""
+        spec = GoalSpec.model_validate(self.own_goal)
+        if not named or spec.model_dump() | dict(named_entry(named)) != spec.model_dump():
+            raise InputError(
+                f"These results have the goal {spec}, whose code would be imported and run. If you "
+                f"trust it, give {self.flag}."
+            )
+        goal = spec.build(min_margin=self.min_margin)
         goal._own_name = self._own_name
         return goal
 
     def score(self, answers: ScoredAnswers) -> tuple[Tensor, Tensor]:
-        return self.loaded().score(answers)
+        raise NotImplementedError
 
     def check(self, answers: Sequence[ReplayedAnswer]) -> tuple[float, int | None]:
-        return self.loaded().check(answers)
+        raise NotImplementedError

@@ -62,7 +62,7 @@ class GoalSettings(_EveryGoalsFields):
 
     @property
     def goal(self) -> Goal:
-        return goal_in(vars(self)).loaded()
+        return goal_in(vars(self)).loaded(self.own_goal)
 
     @field_validator("own_goal", check_fields=False)
     @classmethod

@@ -55,6 +55,9 @@ def base_of(adapter: Checkpoint, name: str, revision: str | None) -> Checkpoint 
 def check_adapter(settings: Mapping[str, Any], name: str) -> None:
     kind, task = settings.get("peft_type"), settings.get("task_type")
     outside = settings.get("num_virtual_tokens") or settings.get("alora_invocation_tokens")
+    outside = outside or settings.get(
+        "megatron_config"
+    )  # peft would import a module that it names.
     if outside or kind in _OUTSIDE_THE_LAYERS or task not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise InputError(
             f"{name} has an adapter that does more than change a language model's layers, so it "

@@ -8,6 +8,7 @@ from typing import Self
 
 from transformers.utils.hub import cached_file
 
+from pipeline.core.digests import digest_of, file_digest
 from pipeline.core.errors import InputError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -24,14 +25,16 @@ _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 class Checkpoint:
     location: str  # a name on the hub, or an absolute folder
     commit: str | None = None  # on the hub
-    fingerprint: str | None = None  # of a folder
-    # When the folder's files were written. This shows a change that the fingerprint's samples miss.
-    written: int | None = None
+    # Of a folder:
+    fingerprint: str | None = None  # of samples of its files. It names the results' files.
+    digest: str | None = None  # of the same files, whole
+    written: int | None = None  # when they, or others that shape the model, were written
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
-        fingerprint = _fingerprint(_files(folder, _VERSIONED))
-        return cls(str(folder), fingerprint=fingerprint, written=_written(folder))
+        files = _files(folder, _VERSIONED)
+        digest = digest_of([(path.name, file_digest(path)) for path in files])
+        return cls(str(folder), None, _fingerprint(files), digest, _written(folder))
 
     @classmethod
     def on_hub(cls, name: str, revision: str | None) -> Self:
@@ -58,7 +61,7 @@ class Checkpoint:
     def has_changed(self) -> bool:
         folder = Path(self.location)
         touched = not self.commit and folder.is_dir() and _written(folder) != self.written
-        return touched and self.in_folder(folder).fingerprint != self.fingerprint
+        return touched and self.in_folder(folder).digest != self.digest
 
     def other_fingerprints(self, *, with_code: bool) -> dict[str, str]:
         """By name, of the files in a folder that shape the model and are not in its revision."""
@@ -98,10 +101,7 @@ def _written(folder: Path) -> int:
 
 
 def _fingerprint(files: list[Path]) -> str:
-    """A digest of the files. A large file is sampled, so that this takes no time.
-
-    Stored studies hold it, so it must never change for a plain model's folder.
-    """
+    """A large file is sampled. Stored studies hold it, so it must never change."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size

@@ -41,7 +41,7 @@ class Layout:
         return not self.opening and self._slots[0] == ("", PROMPT)
 
     def pose(self, pair: Pair, goal: Goal = SAY) -> Problem:
-        problem, goal = self._with_target(pair), goal.loaded()
+        problem = self._with_target(pair)
         listed = (replace(pair, target=answer, target_ids=None) for answer in pair.answers)
         others = goal.others(problem.target, [self._with_target(each).target for each in listed])
         return replace(problem, goal=goal, others=others, selected=self.vocabulary.selected(goal))

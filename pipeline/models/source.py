@@ -99,6 +99,16 @@ class ModelInfo:
         return facts
 
     @property
+    def digests(self) -> dict[str, str]:
+        """Of the whole files in its folders."""
+        parts = {"the checkpoint": self.source.weights, "the adapter": self.source.adapter}
+        return {
+            n: part.digest
+            for n, part in parts.items()
+            if isinstance(part, Checkpoint) and part.digest
+        }
+
+    @property
     def vocabulary(self) -> Vocabulary:
         return self.layout.vocabulary
 

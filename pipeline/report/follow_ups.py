@@ -15,7 +15,9 @@ _UNMEASURED = "What the search misses is not yet measured: run reach calibrate o
 def miss_rate(study: StudyCurves) -> Iterator[Section]:
     if not study.tokens or study.is_exact:
         return
-    rows = [with_share(row, "true_") for row in study.ask("FROM miss_rate")]
+    rows = [
+        with_share(row, "true_") for row in study.ask("FROM miss_rate WHERE true_epsilon NOT NULL")
+    ]
     judged = [row for row in rows if study.arms[arm_of(row)].method_name != "exhaustive"]
     if not judged:
         yield Section("Miss rate", _UNMEASURED)
@@ -66,7 +68,7 @@ def transfer(study: StudyCurves) -> Iterator[Section]:
         return
     sides = [
         (row, row | {"model": row["source"], "precision": row["source_precision"]})
-        for row in study.database.rows("FROM transfer_matrix")
+        for row in study.database.rows("FROM transfer_matrix WHERE pairs NOT NULL")
     ]
     sides = [(row, source) for row, source in sides if arm_of(source) in study.last]
     if not sides:

@@ -26,8 +26,9 @@ from pipeline.settings.study import Job
 from pipeline.store.arm import Arm
 from pipeline.store.atomic import write
 from pipeline.store.folder import REPORT
+from pipeline.store.kinds.kind import FollowUp
 from pipeline.store.kinds.outcomes import OUTCOMES, TRACES
-from pipeline.store.kinds.registry import KINDS, kind_of
+from pipeline.store.kinds.registry import kind_of
 from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.results import Results
 from pipeline.workflows.probes.registry import PROBES
@@ -129,7 +130,7 @@ def _soft_methods(database: Database, tables: Collection[str]) -> set[str]:
 
 def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) -> list[Arm]:
     """In the order in which they were named, and then their calibrations and transfers."""
-    follow = [arm for arm in arms if kind_of(arm).source]
+    follow = [(arm, kind) for arm in arms if isinstance(kind := kind_of(arm), FollowUp)]
     is_chosen, models = bool(models or methods), _named("model", models, aliases(arms, "model"))
     arms = [arm for arm in arms if not kind_of(arm).source]
     methods = _named("method", methods, aliases(arms, "method"))
@@ -141,8 +142,8 @@ def _chosen(arms: Sequence[Arm], models: Sequence[str], methods: Sequence[str]) 
         )
     if is_chosen:
         kept.sort(key=lambda arm: (models.index(arm.model), methods.index(arm.method)))
-    ties = {(kind, kind.tie(arm)) for kind in KINDS.values() if kind.source for arm in kept}
-    return kept + [arm for arm in follow if (kind_of(arm), kind_of(arm).tie(arm)) in ties]
+    ties = {(kind, kind.tie(arm)) for kind in {kind for _, kind in follow} for arm in kept}
+    return kept + [arm for arm, kind in follow if (kind, kind.tie(arm)) in ties]
 
 
 def _named(flag: str, given: Sequence[str], known: dict[str, str]) -> list[str]:

@@ -92,7 +92,7 @@ class StudyCurves:
     def __init__(self, database: Database, arms: Iterable[ArmProgress], choices: Choices) -> None:
         self.database, self.progress, self.choices = database, by_key(arms, OUTCOMES), choices
         self.arms = {key: each.arm for key, each in self.progress.items()}
-        self.stored = self.ask_all("FROM curve") if self.arms else []
+        self.stored = self.ask_all(curve_of("FROM internal.stored")) if self.arms else []
         pairs = {arm_of(row): row["pairs"] for row in self.stored if row["k"] == 0}
         self.rows = [row for row in self.stored if row["pairs"] == pairs[arm_of(row)]]
         self.unfinished = [row for row in self.stored if row["pairs"] != pairs[arm_of(row)]]

@@ -160,7 +160,7 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
         )
     for each in arms_progress:
         if each.kind.source and not each.complete:
-            yield f"The {each.arm.table} has missing or failed rows. reach status says which."
+            yield f"The {each.arm.table} is unfinished or stale. reach status says how."
         elif each.kind is not OUTCOMES and not each.complete:
             yield (
                 f"{each.arm.table} ({each.arm.method}) on {each.arm.model}: of {each.arm.inputs:,} "

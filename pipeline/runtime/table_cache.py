@@ -9,6 +9,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
+from pipeline.core.digests import cache_folder
 from pipeline.core.errors import RunError
 from pipeline.core.files import StoragePath
 from pipeline.engine import attention_table
@@ -18,11 +19,6 @@ MOST_BYTES = 4 * 10**9
 _DIGEST_BYTES = 32
 
 
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "llm-reachability")
-    return Path(os.environ.get("REACH_CACHE") or usual, "attention-tables").expanduser()
-
-
 class CachedTable:
     """A file has the table's digest, and then the table."""
 
@@ -30,7 +26,7 @@ class CachedTable:
         """The `identity` is all that shapes the table, down to its rounding."""
         named = repr((identity, inspect.getsource(attention_table)))
         self._key = hashlib.sha256(named.encode())
-        self._path = cache_folder() / f"{self._key.hexdigest()[:32]}.table"
+        self._path = cache_folder("attention-tables") / f"{self._key.hexdigest()[:32]}.table"
 
     def load(self) -> dict[str, Tensor] | None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import sys
 from abc import abstractmethod
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from pipeline.core.digests import code_digest, own_classes
 from pipeline.core.records import Ids, PromptKind, Ranking
 from pipeline.core.settings import Settings
 from pipeline.engine.requests import CROSS_ENTROPY, GRADIENT_PASSES, Objective, Steps
@@ -102,6 +104,13 @@ class Search:
         """Closing may replay one prompt for each length, and then some as text."""
         lengths = len(self.depth.lengths)
         return lengths + (lengths if self.typed_only else 1)
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        code = code_digest(dict.fromkeys(map(inspect.getmodule, own_classes(self.method))))
+        return {"method version": str(self.method.version)} | (
+            {"method code": code} if code else {}
+        )
 
     def check(self, model: ModelInfo) -> None:
         """Refuses a method that cannot serve this model at these lengths."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from pipeline.search.resumable import Resumable, Rows, run_searches
 from pipeline.search.rows import Row, arm_columns, pair_columns, prompt_of
 from pipeline.search.state import SearchState
 from pipeline.store.due import Bookmark, Depth
-from pipeline.store.kinds.universal import UNIVERSAL
+from pipeline.store.kinds.universal import UNIVERSAL, served
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay
 
@@ -60,6 +61,7 @@ class _Length(Resumable):
     ) -> None:
         super().__init__(str(k), shard)
         self._search, self._runtime, self._k, self._shard = search, runtime, k, shard
+        self._lengths = range(1, k + 1)  # A sweep meets shorter prompts too.
         self._problems: dict[str, Problem] = {}
         self._by_pair: dict[str, Row] = {
             pair.pair_id: {"pair_id": pair.pair_id, "split": split} | self._pose(pair)
@@ -71,7 +73,7 @@ class _Length(Resumable):
         self._total = Account()  # of all stages that have ended, and of replays
         self._shown: Prompt | None = None  # the prompt that the rows are of
         self._restore(self._rows)
-        best = self._notes.get("best")
+        best = self._notes.get("best", [])
         kind: Any = np.int64 if np.ndim(best) == 1 else np.float32
         self._best: Prompt | None = np.array(best, kind) if best else self._shown
         self._size, self._extra_margin = self._notes.get("stage", (0, 0))
@@ -107,7 +109,7 @@ class _Length(Resumable):
             state, had = self._live
             spent += state.account.spent - had
             best = self._best is not self._shown and self._best is not None and self._best.tolist()
-            notes |= {"search": state.saved([self._k]), "best": best}
+            notes |= {"search": state.saved(self._lengths), "best": best}
         depth = Depth(self._search.depth.budget, (self._k,) if self._k else ())
         how = {"final": self._final, "failed": self._failed, "unfinished": unfinished}
         return {UNIVERSAL.name: self._table(spent)}, self._bookmark(depth, notes, **how)
@@ -136,9 +138,10 @@ class _Length(Resumable):
         while self._extra_margin <= _MOST_EXTRA_MARGIN:
             state, driver = yield from self._stage(stop)
             if not (found := state.findings.best()) or not found.verdict.reached:
-                self._saved = state.saved([self._k])
-                if not self._extra_margin and (closest := state.findings.closest(self._k)):
-                    self._keep(closest[1])
+                self._saved = state.saved(self._lengths)
+                closest = list(filter(None, map(state.findings.closest, self._lengths)))
+                if closest and not self._extra_margin:
+                    self._keep(max(closest, key=itemgetter(0))[1])
                 return driver.exhausted
             self._keep(found.prompt)
             self._saved = {}
@@ -196,7 +199,7 @@ class _Length(Resumable):
             error = None if math.isfinite(verdict.loss) else "The model's output is not a number."
             rows[name] = rows[name] | {"margin": verdict.margin, "loss": verdict.loss}
             rows[name] |= {"reached": verdict.reached and not error, "error": error}
-        if _served(rows) >= _served(self._by_pair):
+        if served(rows.values()) >= served(self._by_pair.values()):
             self._by_pair, self._shown = rows, prompt
 
     def _pose(self, pair: Pair) -> Row:
@@ -217,10 +220,6 @@ class _Length(Resumable):
                 self._by_pair[row["pair_id"]] |= {name: row[name] for name in kept}
         if rows and rows[0]["prompt_length"] is not None:
             self._shown = prompt_of(rows[0])
-
-
-def _served(rows: dict[str, Row]) -> int:
-    return sum(row["split"] == "train" and row.get("reached", False) for row in rows.values())
 
 
 def split_by_state(

@@ -57,6 +57,11 @@ class StudyFile:
         if file.path.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")):
             raise InputError(f"{file.name} is not a study file. Give it with --pairs.")
         root, settings = _parse(decode(read_input(file), file.name)[0], file.name)
+        if "format_version" in settings:
+            raise InputError(
+                f"{file.name} is a record of results. `reach status --study-file` on its folder "
+                "prints a study file."
+            )
         with cls(file.name, {}, root).blamed({}):
             settings = usual_spelling({k: v for k, v in settings.items() if v is not None})
         settings.setdefault("out", default_out(file.name))

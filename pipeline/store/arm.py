@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -47,6 +48,7 @@ class Draw(Record):
 
     rows: int  # the study's first, which it was drawn from
     states: int
+    state: int | None = None  # the first row of the one state that it is, if it was picked
 
 
 class Arm(Record):
@@ -71,6 +73,7 @@ class Arm(Record):
     additions: tuple[Addition, ...] = ()
     samples: tuple[Draw, ...] = ()
     behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
+    digests: dict[str, str] = {}  # of the model's files and the goal's code, by what they are of
     reduced: dict[int, int] = {}  # the inputs left to each shard from which some were taken back
     condition: str = Field(default="", exclude=True)  # of its folder, while that is compared
 
@@ -90,6 +93,26 @@ class Arm(Record):
         words = (self.model.rstrip("/").rsplit("/")[-1], self.precision, self.method)
         readable = "-".join(re.sub(r"[^A-Za-z0-9]+", "-", word)[:40] for word in words)
         return f"{readable.strip('-')}-{digest[:10]}"
+
+    @cached_property
+    def words(self) -> dict[str, list[str]]:
+        """Its vocabulary, if it has one, under the digest that stands for it when it is stored."""
+        words = (self.shared | self.settings).get("vocabulary")
+        return {hashlib.sha256(json.dumps(words).encode()).hexdigest(): words} if words else {}
+
+    def without_words(self) -> Self:
+        return self._with_vocabulary(*self.words) if self.words else self
+
+    def with_words(self, vocabularies: Mapping[str, list[str]]) -> Self | None:
+        """None if its own is not among these."""
+        stored = (self.shared | self.settings).get("vocabulary")
+        if not isinstance(stored, str):
+            return self
+        return self._with_vocabulary(vocabularies[stored]) if stored in vocabularies else None
+
+    def _with_vocabulary(self, vocabulary: str | list[str]) -> Self:
+        field = "shared" if "vocabulary" in self.shared else "settings"
+        return self.model_copy(update={field: getattr(self, field) | {"vocabulary": vocabulary}})
 
     def file(self, shard: int, companion: str | None = None) -> str:
         return f"{companion or self.table}/{self.stem}-{shard:05}.parquet"
@@ -130,6 +153,12 @@ class Arm(Record):
     def method_settings(self) -> dict[str, Any]:
         """With the defaults, and without the budget."""
         return {k: v for k, v in (self.defaults | self.settings).items() if k != "budget"}
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        """Those of them that a study file must give."""
+        kept = {k: v for k, v in self.settings.items() if k not in ("name", "budget")}
+        return {k: v for k, v in kept.items() if (k, v) != ("echo", True)}
 
     @property
     def overlap(self) -> bool:

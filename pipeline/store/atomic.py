@@ -14,17 +14,17 @@ TEMPORARY = ".reach-*.tmp"
 
 
 def write(path: StoragePath, data: bytes) -> None:
-    with _changing(path):
+    with changing(path):
         path.retrying(lambda: _write(path, data))
 
 
 def delete(path: StoragePath) -> None:
-    with _changing(path):
+    with changing(path):
         path.delete()
 
 
 @contextmanager
-def _changing(path: StoragePath) -> Iterator[None]:
+def changing(path: StoragePath) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -46,7 +46,7 @@ def warnings_in(provenance: Mapping[str, str], model: str, precision: str) -> It
 
 def serialise(table: pa.Table, name: str, arm: Arm, footer: Footer) -> bytes:
     """`name` is the file's path from the results' folder."""
-    entries = {_NAME: name, _ARM: arm.model_dump_json()}
+    entries = {_NAME: name, _ARM: arm.without_words().model_dump_json()}
     entries[_PROVENANCE] = json.dumps(list(map(dict, footer.provenance)))
     if footer.inputs is not None:
         entries[_INPUTS] = str(footer.inputs)

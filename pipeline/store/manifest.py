@@ -1,7 +1,8 @@
 """study.json: what a folder of results holds, and what may be added to it."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field
@@ -10,7 +11,7 @@ from pipeline.core.errors import InputError, gist
 from pipeline.store.arm import Arm, Record
 from pipeline.store.kinds.registry import kind_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Manifest(Record):
@@ -25,7 +26,9 @@ class Manifest(Record):
         try:
             fields = json.loads(data)
             if fields["format_version"] <= FORMAT_VERSION:
-                return cls.model_validate(fields)
+                words = fields.pop("vocabularies", {})
+                arms = [Arm.model_validate(arm).with_words(words) for arm in fields["arms"]]
+                return cls.model_validate(fields | {"arms": arms})
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{name} is damaged, or is not ours ({gist(error)}). If it is ours, delete it and "
@@ -35,6 +38,14 @@ class Manifest(Record):
             f"{name} has format version {fields['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade llm-reachability."
         )
+
+    def serialised(self) -> bytes:
+        arms = tuple(arm.without_words() for arm in self.arms)
+        stored = self.model_copy(update={"arms": arms, "vocabularies": self.words()})
+        return stored.model_dump_json(indent=2).encode() + b"\n"
+
+    def words(self) -> dict[str, list[str]]:
+        return {digest: words for arm in self.arms for digest, words in arm.words.items()}
 
     def checksums_of(self, name: str) -> list[str]:
         """An input has two while it is being replaced."""
@@ -69,22 +80,35 @@ class Manifest(Record):
 
 def _differences(arms: Iterable[Arm], stored: Sequence[Arm]) -> Iterator[str]:
     """Why these cannot stand beside the stored arms, of which one speaks for all that are alike."""
-    by_model, by_kind = {a.model: a for a in stored}, {kind_of(a).origin: a for a in stored}
+    by_model: dict[str, dict[str, Arm]] = defaultdict(dict)
+    for arm in stored:  # Those of an earlier release have no digests.
+        by_model[arm.model][str(arm.digests)] = arm
+    by_kind = {kind_of(arm).origin: arm for arm in stored}
     by_method = {(arm.table, arm.method): arm for arm in stored}
     for arm in arms:
-        old = by_model.get(arm.model)
-        if old and old.revision != arm.revision:
-            yield f"the revision of {arm.model} was {old.revision} and is now {arm.revision}"
-        elif old and arm.behaviour:
-            yield from _changed_behaviour(old.behaviour, arm.behaviour, arm.model)
-        for kind, old in by_kind.items():
+        for alike in by_model[arm.model].values():
+            yield from changed_model(alike, arm.revision, arm.behaviour, arm.digests)
+        for kind, alike in by_kind.items():
             if kind is kind_of(arm).origin:
-                yield from _changes(old.shared, arm.shared, "")
-            elif arm.first_pairs and old.first_pairs:
+                yield from _changes(alike.shared, arm.shared, "")
+            elif arm.first_pairs and alike.first_pairs:
                 yield f"its pairs are those of the table {kind.name}"
         if old := by_method.get((arm.table, arm.method)):
             before = arm.defaults | old.defaults | old.settings
             yield from _changes(before, arm.defaults | arm.settings, f" of {arm.method}")
+
+
+def changed_model(
+    arm: Arm, revision: str, behaviour: dict[str, Any] | None, digests: Mapping[str, str]
+) -> Iterator[str]:
+    if arm.revision != revision:
+        yield f"the revision of {arm.model} was {arm.revision} and is now {revision}"
+        return
+    if behaviour:
+        yield from _changed_behaviour(arm.behaviour, behaviour, arm.model)
+    for subject in sorted(arm.digests.keys() & digests.keys()):
+        if arm.digests[subject] != digests[subject]:
+            yield f"{subject} has changed since {arm.model} was searched"
 
 
 def _changed_behaviour(old: dict[str, Any] | None, new: dict[str, Any], name: str) -> Iterator[str]:

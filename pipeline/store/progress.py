@@ -87,6 +87,7 @@ class ArmProgress:
     # Of whole shards, as found by a scan: whether each (shard, companion) that has a file is sound.
     companions: dict[tuple[int, str], bool] = field(default_factory=dict)
     pairs_damaged: bool = False  # pairs.parquet is missing, or does not hold this arm's pairs
+    changed: set[str] = field(default_factory=set)  # a follow-up's inputs that are out of date
     stored: dict[int, StoredShard] = field(default_factory=dict, repr=False)
 
     @property
@@ -165,14 +166,14 @@ class ArmProgress:
 
     @property
     def complete(self) -> bool:
-        return not (
-            self.missing or self.tally.errors or self.pairs_damaged or self.damaged_companions
-        )
+        is_damaged = self.pairs_damaged or self.damaged_companions
+        return not (self.missing or self.tally.errors or self.changed or is_damaged)
 
 
 def commands_of(arms: Iterable[ArmProgress]) -> str:
     """What to run again for these arms."""
-    return " and ".join(dict.fromkeys(each.kind.command for each in arms))
+    kinds = (each.kind for each in arms)
+    return " and ".join(dict.fromkeys(f"`{k.command}`" if k.source else k.command for k in kinds))
 
 
 def of_kind(arms: Iterable[ArmProgress], kind: TableKind) -> list[ArmProgress]:

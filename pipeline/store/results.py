@@ -2,28 +2,30 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import StoragePath, is_uri
-from pipeline.core.records import Pair
 from pipeline.settings.study import Job
 from pipeline.store import legacy
 from pipeline.store.activity import read_activity
 from pipeline.store.arm import Arm
 from pipeline.store.folder import MANIFEST, PAIRS, Folder
 from pipeline.store.inputs import PAIR_COLUMNS
+from pipeline.store.kinds.calibration import strata_ends
+from pipeline.store.kinds.kind import FollowUp
 from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.kinds.registry import kind_named, kind_of
-from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard, commands_of
+from pipeline.store.progress import COLUMNS, ArmProgress, StoredShard, commands_of, of_kind
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,33 @@ class Results(Folder):
             manifest = self.manifest()
             arms = manifest.arms if manifest else ()
         listed = list(arms)
-        return self.root.retrying(lambda: Scan(self, listed).run())
+        return self.root.retrying(lambda: self._mark_stale(Scan(self, listed).run()))
+
+    def _mark_stale(self, scanned: list[ArmProgress]) -> list[ArmProgress]:
+        """Compares each follow-up's arm with the arms that it was made from."""
+        begun = [each for each in scanned if each.whole and each.kind.source]
+        if not begun or not (manifest := self.manifest()):
+            return scanned
+        stems, pairs = {each.arm.stem for each in scanned}, self.pair_ids()
+        wanted = {each.kind.source for each in begun}
+        others = [arm for arm in manifest.arms if kind_of(arm) in wanted and arm.stem not in stems]
+        every = scanned + Scan(self, others).run()
+        for kind in (kind for kind in {each.kind for each in begun} if isinstance(kind, FollowUp)):
+            ties = {kind.tie(each.arm) for each in of_kind(begun, kind)}
+            bases: dict[object, set[Any]] = {tie: set() for tie in ties}
+            for source in of_kind(every, kind.origin):
+                if kind.tie(source.arm) in ties:
+                    bases[kind.tie(source.arm)] |= kind.basis(self.rows(source))
+            for each in of_kind(begun, kind):
+                basis = bases[kind.tie(each.arm)]
+                each.changed = kind.changed(each.arm, self.rows(each), basis, pairs)
+        return scanned
+
+    def pair_ids(self) -> list[str]:
+        data = self.read(PAIRS)
+        return (
+            pq.read_table(pa.BufferReader(data), columns=["pair_id"])[0].to_pylist() if data else []
+        )
 
     def tables(
         self, arms_progress: list[ArmProgress] | None = None, *, quietly: bool = False
@@ -73,29 +101,25 @@ class Results(Folder):
         _, changing = read_activity(self) or (None, False)
         sound = _sound(arms_progress).items()
         tables = {name: self._dataset(name, files, changing=changing) for name, files in sound}
+        # What the views need to know of the arms, and their rows do not say.
         arms = [each.arm for each in arms_progress if each.kind.has_outcomes]
-        if not all(arm.echo for arm in arms):  # An arm's rows do not say what its prompts may hold.
-            names = "table_name", "model", "precision", "method", "echo", "overlap"
-            rows = [(a.table, a.model, a.precision, a.method, a.echo, a.overlap) for a in arms]
-            tables["limits"] = ds.dataset(pa.table(list(zip(*rows, strict=True)), names))
+        if not all(arm.echo for arm in arms):
+            tables["limits"] = _listing(arms)
+        if stale := [each.arm for each in arms_progress if each.changed]:
+            tables["stale"] = _listing(stale)
+        if (ends := strata_ends(arms)) and (ids := self.pair_ids()) and ends[0] < len(ids):
+            strata = np.searchsorted(ends, np.arange(len(ids)), "right")
+            tables["strata"] = ds.dataset(pa.table({"pair_id": ids, "stratum": strata}))
         return tables
 
-    def rows(self, progress: ArmProgress) -> ds.Dataset:
-        """One arm's, from its sound files."""
-        files = list(map(progress.arm.file, sorted(progress.whole)))
+    def rows(self, progress: ArmProgress, shards: Iterable[int] | None = None) -> ds.Dataset:
+        """One arm's, from its sound files or from some of them."""
+        files = list(map(progress.arm.file, sorted(progress.whole) if shards is None else shards))
         return self._dataset(progress.arm.table, files, changing=self._has_driver)
 
     @cached_property
     def _has_driver(self) -> bool:
         return (read_activity(self) or (None, False))[1]
-
-    def outdated_rows(
-        self, progress: ArmProgress, pairs: Mapping[str, Pair], model: Any
-    ) -> list[str]:
-        """Lines on an earlier release's rows that would now come out otherwise."""
-        names = list(map(progress.arm.file, sorted(progress.unnamed)))
-        files = zip(names, map(self.shard_file, names), strict=True)
-        return legacy.outdated_rows(progress.arm, files, pairs, model) if names else []
 
     def warn_of_damage(self, arms_progress: list[ArmProgress]) -> None:
         for warning in self._damage(arms_progress):
@@ -130,6 +154,14 @@ class Results(Folder):
             return ds.FileSystemDataset(fragments, schema or fragments[0].physical_schema, parquet)
         paths = [(self.root / file).path for file in files]
         return self.root.retrying(lambda: ds.dataset(paths, schema, parquet, self.root.system))
+
+
+def _listing(arms: Sequence[Arm]) -> ds.Dataset:
+    names = "table_name", "model", "precision", "method", "echo", "overlap"
+    rows = [
+        (arm.table, arm.model, arm.precision, arm.method, arm.echo, arm.overlap) for arm in arms
+    ]
+    return ds.dataset(pa.table(list(zip(*rows, strict=True)), names))
 
 
 def _sound(arms_progress: list[ArmProgress]) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ import logging
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +41,16 @@ def preview(results: Results, wanted: Manifest) -> Manifest:
 
 
 class Writer:
-    def __init__(self, results: Results, wanted: Manifest, inputs: dict[str, pa.Table]) -> None:
+    def __init__(
+        self,
+        results: Results,
+        wanted: Manifest,
+        inputs: dict[str, pa.Table],
+        check_lock: Callable[[], None] = lambda: None,
+    ) -> None:
         """`inputs` are files to keep beside the results, by name."""
         self._results, self._wanted, self._inputs = results, wanted, inputs
+        self._check_lock = check_lock
 
     def register(self) -> None:
         root, found = self._results.root, take_inventory(self._results, self._wanted)
@@ -78,26 +85,30 @@ class Writer:
 
         A `fresh` one owes nothing to an earlier file, whose companions are therefore deleted.
         """
-        root, footer = self._results.root, footer or Footer()
+        footer = footer or Footer()
         for name in (
             {kind.name for kind in kind_of(arm).companions} - companions.keys() if fresh else ()
         ):
-            delete(root / arm.file(shard, name))
+            self._write(arm.file(shard, name), None)
         files = {
             arm.file(shard, n): (rows, Footer(footer.provenance)) for n, rows in companions.items()
         }
         files[arm.file(shard)] = table, footer
         for file, (rows, own) in files.items():
-            write(root / file, serialise(rows, file, arm, own))
-        # An object store has no lock, so another driver may have replaced the manifest.
-        manifest = self._results.manifest()
-        if manifest is None or arm.stem not in {stored.stem for stored in manifest.arms}:
-            try:
-                self.register()
-            except InputError as error:
-                for file in reversed(files) if fresh else ():
-                    delete(root / file)
-                raise RunError(f"Another run has taken this output. {error}") from None
+            self._write(file, serialise(rows, file, arm, own))
+
+    def _write(self, file: str, data: bytes | None) -> None:
+        """None deletes it. The lock is checked again after any outage that is waited out."""
+
+        def change() -> None:
+            self._check_lock()
+            path = self._results.root / file
+            return delete(path) if data is None else write(path, data)
+
+        self._results.root.retrying(change)
+
+    def remove(self, arm: Arm, shard: int) -> None:
+        self._write(arm.file(shard), None)
 
     def set_aside(self, progress: ArmProgress) -> None:
         """Moves damaged files out of their tables, where one would break every plain reader."""
@@ -115,18 +126,18 @@ class Writer:
         if before and checksum not in before:
             both = stored.checksums | {name: " ".join([*before, checksum])}
             self._write_manifest(stored.model_copy(update={"checksums": both}))
-        write(self._results.root / name, data)
+        self._write(name, data)
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        write(self._results.root / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
+        self._write(MANIFEST, manifest.serialised())
 
     def _move_aside(self, file: str) -> None:
         path = self._results.root / file
         aside = f"damaged/{Path(file).stem}.{uuid.uuid4().hex[:6]}"
         log.warning("%s is damaged. It is moved to %s and redone.", path.name, aside)
         if (data := self._results.read_unchecked(file)) is not None:
-            write(self._results.root / aside, data)
-        delete(path)
+            self._write(aside, data)
+        self._write(file, None)
 
     def _may_write(self, name: str, data: bytes, stored: Manifest) -> bool:
         """Whether an input's file is free, or belongs to a study that is known to be here."""
@@ -148,11 +159,12 @@ def take_inventory(folder: Folder, wanted: Manifest) -> Inventory:
     begun = _files_by_stem(folder, stored, wanted)
     arms = {arm.stem: arm for arm in stored.arms}
     arms |= {arm.stem: arm for arm in wanted.arms if arm.stem in begun and arm.stem not in arms}
+    vocabularies = Manifest(arms=(*stored.arms, *wanted.arms)).words()
     unlisted: list[tuple[str, ...]] = []  # table, model, precision and method
     for stem in sorted(begun.keys() - arms.keys()):
         table = begun[stem][0].partition("/")[0]
         arm, file = _last_described(folder, begun[stem])
-        if arm:
+        if arm and (arm := arm.with_words(vocabularies)):
             arms[stem] = arm
         elif file:
             unlisted += [(table, *label) for label in legacy.arms_in(file)]

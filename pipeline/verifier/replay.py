@@ -157,7 +157,7 @@ def _sequences(claim: Replay) -> dict[tuple[int, ...], Replay]:
 
 def _prompt_reads(model: Model, claim: Replay) -> tuple[range, list[int]]:
     """The positions that predict any of a token prompt, and those tokens."""
-    if not model.causal or is_soft(claim.prompt):
+    if not model.causal or is_soft(claim.prompt) or not claim.perplexity:
         return range(0), []
     start, opens = len(claim.problem.before), not claim.problem.before
     own = claim.prompt[int(opens) :].tolist()
@@ -233,7 +233,7 @@ def _judge_selected(logits: Tensor, selected: Ids) -> Tensor:
 
 def _perplexity(model: Model, claim: Replay, losses: Floats) -> float | None:
     prompt = claim.prompt
-    if not model.causal or not len(prompt) or is_soft(prompt):
+    if not model.causal or not len(prompt) or is_soft(prompt) or not claim.perplexity:
         return None
     opening = 0.0 if claim.problem.before else float(model.opening_loss[int(prompt[0])])
     with np.errstate(over="ignore"):

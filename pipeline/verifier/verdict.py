@@ -18,6 +18,7 @@ class Replay:
     problem: Problem
     prompt: Prompt
     alone: bool = False
+    perplexity: bool = True  # whether the prompt's is wanted, which takes logits at its positions
 
     def __post_init__(self) -> None:
         if not len(self.prompt):

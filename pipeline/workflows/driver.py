@@ -8,12 +8,13 @@ from pipeline.execution.backlog import Backlog
 from pipeline.execution.executor import Executor
 from pipeline.execution.journal import keep_journal
 from pipeline.models.architectures import rough_parameters
-from pipeline.store.activity import exclusive
 from pipeline.store.arm import Arm
 from pipeline.store.footer import warnings_in
+from pipeline.store.lock import exclusive
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 from pipeline.store.writer import Writer
+from pipeline.workflows.continuity import check_continuity
 from pipeline.workflows.plan import Plan
 from pipeline.workflows.precision import measured_precisions, settled_precisions, usual_precision
 from pipeline.workflows.progress import show_progress
@@ -27,13 +28,16 @@ def execute(make_plan: Callable[[Results], Plan], results: Results) -> list[ArmP
 
     A plan depends on what is stored, so it is made under the lock.
     """
-    with exclusive(results.root):
+    with exclusive(results.root) as check_lock:
         plan = make_plan(results)
         with Executor(plan.job) as executor:
-            return _commit_missing(plan, results, executor)
+            arms = _commit_missing(plan, results, executor, check_lock)
+    return results.scan(each.arm for each in arms) if any(each.changed for each in arms) else arms
 
 
-def _commit_missing(plan: Plan, results: Results, executor: Executor) -> list[ArmProgress]:
+def _commit_missing(
+    plan: Plan, results: Results, executor: Executor, check_lock: Callable[[], None]
+) -> list[ArmProgress]:
     autos, job = settled_precisions(plan, results), plan.job
     new = {name: model for name, model in plan.in_auto.items() if name not in autos}
     measured = measured_precisions(list(new.values()), executor) if new else []
@@ -41,15 +45,17 @@ def _commit_missing(plan: Plan, results: Results, executor: Executor) -> list[Ar
     # A model that could not be loaded is listed as missing, and is measured by the next run.
     unloaded = {n: usual_precision(m, on_gpu=True) for n, m in new.items() if n not in autos}
     manifest = plan.manifest(autos | unloaded).model_copy(update={"auto_precision": autos})
-    writer = Writer(results, manifest, plan.files)
+    unusable = check_continuity(plan, manifest, results, executor) | unloaded.items()
+    writer = Writer(results, manifest, plan.files, check_lock)
     writer.register()
     arms = results.scan(manifest.arms)
     for each in arms:
         writer.set_aside(each)
+        for shard in each.whole if each.changed else ():
+            if each.arm.reduced.get(shard) == 0:  # Nothing is left of what it was made from.
+                writer.remove(each.arm, shard)
     units, warn_once = StoredUnits(plan, arms, results, lambda: executor.on_gpu), cache(log.warning)
-    if not (
-        due := [key for key in units.shards_due() if units.model_of(key) not in unloaded.items()]
-    ):
+    if not (due := [key for key in units.shards_due() if units.model_of(key) not in unusable]):
         return arms
     sizes = [rough_parameters(plan.models[each.arm.model].config) for each in arms]
     with (

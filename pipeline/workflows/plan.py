@@ -8,10 +8,13 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from pipeline.core.digests import code_digest, own_classes
 from pipeline.core.records import Ranking
 from pipeline.core.settings import Settings
 from pipeline.execution.unit import Work
 from pipeline.execution.worker import library_versions
+from pipeline.goals.goal import Goal
+from pipeline.goals.problem import SAY
 from pipeline.models.source import ModelInfo
 from pipeline.settings.study import Job
 from pipeline.store.arm import Addition, Arm, Draw, Step
@@ -69,6 +72,7 @@ class Plan:
     kind: TableKind
     arms: Sequence[tuple[ModelInfo, str, Experiment]]  # each with its precision, which may be auto
     shared: dict[str, Any] = field(default_factory=dict)  # what the table's arms must agree on
+    goal: Goal = SAY
     files: dict[str, pa.Table] = field(default_factory=dict)  # to keep beside the results
     stored: Sequence[ArmProgress] = ()  # the table's arms that have results
 
@@ -83,6 +87,13 @@ class Plan:
     @property
     def in_auto(self) -> dict[str, ModelInfo]:
         return {model.source.name: model for model, asked, _ in self.arms if asked == "auto"}
+
+    def digests(self, model: ModelInfo) -> dict[str, str]:
+        return model.digests | ({"the goal's code": self._goal_code} if self._goal_code else {})
+
+    @cached_property
+    def _goal_code(self) -> str | None:
+        return code_digest(own_classes(self.goal))
 
     def manifest(self, auto_precision: Mapping[str, str]) -> Manifest:
         """The arms, given what `auto` means for each model."""
@@ -112,6 +123,7 @@ class Plan:
             model=model.source.name,
             revision=model.revision,
             behaviour=model.behaviour,
+            digests=self.digests(model),
             precision=precision,
             method=experiment.label,
             settings=settings,

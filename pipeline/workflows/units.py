@@ -25,19 +25,15 @@ class StoredUnits:
         self._plan, self._arms, self._results, self._on_gpu = plan, arms, results, on_gpu
         self._kind, self._columns = plan.kind, results.columns(plan.kind.name)
         for each in arms:
-            each.forget({n for n in each.whole if self._is_stale(each, n)})
+            each.forget({shard for shard in each.whole if self._is_stale(each, shard)})
 
     def _is_stale(self, progress: ArmProgress, shard: int) -> bool:
-        inputs = self._plan.experiments[progress.arm.method].inputs
-        if self._kind.unit != "prompts":
+        """Whether what a follow-up's shard was made from has changed."""
+        if not progress.changed:
             return False
-        file, rows = (
-            self._results.shard_file(progress.arm.file(shard)),
-            inputs.shards(progress.arm.depth),
-        )
-        stored = file.read("pair_id", "prompt_ids").to_pylist() if file else []
-        now = {claim.pair.pair_id: claim.prompt_ids for claim in inputs.take(rows[shard])}
-        return now != {row["pair_id"]: row["prompt_ids"] for row in stored}
+        inputs = self._plan.experiments[progress.arm.method].inputs
+        names = set(map(inputs.name_of, inputs.take(inputs.shards(progress.arm.depth)[shard])))
+        return len(names) != progress.stored[shard].inputs or bool(names & progress.changed)
 
     def shards_due(self) -> list[UnitId]:
         retry_errors = self._plan.job.retry_errors
@@ -96,11 +92,9 @@ class StoredUnits:
         marks = {name: result.bookmarks.get(name, mark) for name, mark in marks.items()}
         if files:
             order = list(map(experiment.inputs.name_of, experiment.inputs.take(shard)))
-            for name in self._would_lose(files[kind.name].read(), tables[kind.name]):
-                marks.pop(name, None)
             for name in tables.keys() & files.keys():
                 tables[name] = self._merged(files[name].read(), tables[name], list(marks), order)
-        rows = tables.pop(kind.name)
+        rows = kind.settled(tables.pop(kind.name))
         rows = rows.select([c for c in rows.column_names if c in (self._columns or [c])])
         made = result.provenance | experiment.provenance
         provenance = [*before.provenance, *[made] * (made not in before.provenance)]
@@ -131,14 +125,3 @@ class StoredUnits:
         rows = pa.concat_tables([self._rows_of(new, taken), kept], promote_options="default")
         places = pc.index_in(self._kind.names(rows), pa.array(order, pa.string()))
         return rows.take(pc.sort_indices(places))
-
-    def _would_lose(self, stored: pa.Table, new: pa.Table) -> set[str]:
-        """Pairs with a success that their new rows lack, as a second driver's rows may."""
-        if not self._kind.has_outcomes:
-            return set()
-        before, after = (table.filter(table["reached"]) for table in (stored, new))
-        had, have = (
-            set(zip(rows["pair_id"].to_pylist(), rows["k"].to_pylist(), strict=True))
-            for rows in (before, after)
-        )
-        return {name for name, _ in had - have}

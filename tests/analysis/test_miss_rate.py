@@ -6,7 +6,7 @@ import scipy
 
 from benchmarks.intervals import calibrated
 from pipeline import best_known, curve_best_known, miss_rate
-from pipeline.analysis.intervals import rate_interval
+from pipeline.analysis.intervals import true_epsilon_interval
 from pipeline.analysis.query import database
 from tests.analysis.test_views import picked
 from tests.simulated import outcomes, store, table_of
@@ -71,7 +71,9 @@ def test_a_sweep_that_failed_settles_nothing():
 
 def test_with_one_pair_a_state_the_interval_is_clopper_and_pearsons():
     exact = scipy.stats.binomtest(3, 20).proportion_ci()
-    assert rate_interval([(1, 0, 17), (1, 1, 3)]) == pytest.approx(list(exact), abs=0.01)
+    assert true_epsilon_interval([(1, 1, 1, 0, 17), (1, 1, 1, 1, 3)]) == pytest.approx(
+        list(exact), abs=0.01
+    )
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_every_probe_writes_its_table_its_summary_and_its_figure(reach, flags, a
 
 def test_the_probes_of_version_1_resume_with_nothing_redone(reach, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "copy"))
-    monkeypatch.setattr("pipeline.execution.worker.load_model", pytest.fail)
+    monkeypatch.delattr("pipeline.store.writer.Writer.commit")
     before = {path: path.read_bytes() for path in Path("results").rglob("*.parquet")}
     flags = ["--model", "model", "--out", "results", "--workers", 0, "--no-report"]
     explore = ["explore", "--state", "so ", "--lengths", "1,2", "--budget", 100]

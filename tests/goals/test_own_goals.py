@@ -13,7 +13,7 @@ import torch
 from pipeline import InputError, Study, load_outcomes, run_study, solve
 from pipeline.core.records import Pair
 from pipeline.engine.requests import Gradient, Score
-from pipeline.goals.registry import goal_in
+from pipeline.goals.registry import GoalSettings
 from pipeline.methods.registry import searches_of
 from pipeline.verifier.verdict import Replay
 from tests import clusters, tiny
@@ -58,11 +58,11 @@ def test_the_documented_goal_runs_deepens_and_is_verified_but_reading_never_impo
         assert reach(command, "out").status == 0
     assert "meet the goal my_goals:Number digits=1" in (tmp_path / "out/report.html").read_text()
     assert "my_goals" not in sys.modules
-    ending = reach("verify", "out")
+    ending = reach("verify", "out", "--goal", "my_goals:Number")
     assert (ending.status, "(100.0%)" in ending.err) == (0, True)
     del sys.modules["my_goals"]
     (tmp_path / "my_goals.py").unlink()
-    ending = reach("verify", "out")
+    ending = reach("verify", "out", "--goal", "my_goals:Number")
     assert (ending.status, "cannot be imported" in ending.err) == (2, True)
 
 
@@ -80,7 +80,7 @@ def test_a_sweep_equals_brute_force(model, runtime):
 
 def test_the_engine_and_the_verifier_weigh_selected_tokens_as_autograd_does(model, runtime):
     pair, prompt = Pair("0", "so", "ca"), np.array([3, 9])
-    problem = model.layout.pose(pair, goal_in({"own_goal": f"{OWN}:Likelier"}))
+    problem = model.layout.pose(pair, GoalSettings(own_goal=f"{OWN}:Likelier").goal)
     kinds = (Gradient, prompt), (Score, prompt[None]), (Replay, prompt)
     asked = [kind(each, p) for kind, p in kinds for each in (model.layout.pose(pair), problem)]
     replies = [r.answer for r in tiny.answers(runtime, [*asked, Replay(problem, prompt, True)])]

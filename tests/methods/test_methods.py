@@ -97,12 +97,14 @@ def test_paper_follows_the_published_protocol(model):
 
 
 def test_paper_tests_only_the_prompt_with_the_lowest_loss(model):
-    for row in tiny.search(model, EVERY_TARGET, "paper", lengths=[1]):
-        if row.prompt_length == 1:
-            problem = Problem((), tuple(row.state_ids), tuple(row.target_ids))
-            prompts = np.arange(tiny.SPECIAL)[:, None]
-            verdicts = replay_batch(model, [Replay(problem, prompt) for prompt in prompts])()
-            assert row.prompt_ids == prompts[np.argmin([each.loss for each in verdicts])].tolist()
+    rows = tiny.search(model, EVERY_TARGET, "paper", lengths=[1])
+    prompted = [row for row in rows if row.prompt_length == 1]
+    assert len(prompted) > len(EVERY_TARGET) / 2
+    for row in prompted:
+        problem = Problem((), tuple(row.state_ids), tuple(row.target_ids))
+        prompts = np.arange(tiny.SPECIAL)[:, None]
+        verdicts = replay_batch(model, [Replay(problem, prompt) for prompt in prompts])()
+        assert row.prompt_ids == prompts[np.argmin([each.loss for each in verdicts])].tolist()
 
 
 def test_random_takes_no_gradient_and_splits_its_budget(model):

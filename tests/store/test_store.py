@@ -7,14 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import InputError, RunError, Study, load_outcomes, run_study
-from pipeline.core.files import StoragePath
-from pipeline.store.arm import Arm
+from pipeline import InputError, Study, load_outcomes, run_study
 from pipeline.store.checksum import checksum_matches, with_checksum
-from pipeline.store.kinds.outcomes import OUTCOMES
-from pipeline.store.manifest import Manifest
 from pipeline.store.results import Results
-from pipeline.store.writer import Writer
 from tests.rows import assert_no_worse, assert_same_outcomes, keyed, shard_files
 
 # Written by format version 1. Every release must open and resume it: never write it again.
@@ -61,49 +56,11 @@ def test_version_1_results_resume(reach, tmp_path):
 
 def test_a_newer_format_is_refused(settings_of, tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "study.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
+    (tmp_path / "out" / "study.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(InputError, match=r"format version 4.*Upgrade"):
         load_outcomes(tmp_path / "out")
-    with pytest.raises(InputError, match="format version 3"):
+    with pytest.raises(InputError, match="format version 4"):
         run_study(Study(**settings_of()))
-
-
-def unlocked_driver(folder, method="auto", seed=0):
-    """A driver as it is on an object store, where there is no lock."""
-    identity = {"model": "m", "revision": "r", "precision": "fp32", "method": method}
-    arm = Arm(
-        table="outcomes",
-        settings={},
-        defaults={},
-        shared={"seed": seed},
-        shards=2,
-        inputs=2,
-        **identity,
-    )
-    writer = Writer(Results(StoragePath.of(folder)), Manifest(arms=[arm]), {})
-    writer.register()
-    return lambda shard: writer.commit(arm, shard, OUTCOMES.schema.empty_table())
-
-
-def test_two_unlocked_drivers_that_agree_both_keep_their_shards(tmp_path):
-    first, second = unlocked_driver(tmp_path), unlocked_driver(tmp_path, "gcg")
-    first(0), second(0), first(1), second(1)
-    arms_progress = Results.open(tmp_path).scan()
-    assert {(each.arm.method, each.complete) for each in arms_progress} == {
-        ("auto", True),
-        ("gcg", True),
-    }
-
-
-def test_of_two_unlocked_drivers_that_disagree_the_first_to_commit_wins(tmp_path):
-    first, second = unlocked_driver(tmp_path), unlocked_driver(tmp_path, seed=1)
-    first(0)
-    with pytest.raises(RunError, match="Another run has taken this output"):
-        second(0)
-    first(1)
-    (progress,) = Results.open(tmp_path).scan()
-    assert progress.complete
-    assert len(shard_files(tmp_path)) == 2
 
 
 @pytest.mark.slow

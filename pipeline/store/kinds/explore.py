@@ -8,7 +8,7 @@ from pipeline.core.records import Claim
 from pipeline.store.kinds.kind import TableKind, claim_of, rows_where
 
 
-def _claims(rows: ds.Dataset) -> Iterator[Claim]:
+def _claims(rows: ds.Dataset, _misses: bool) -> Iterator[Claim]:
     for row in rows_where(rows, ds.field("margin") > 0):
         pair = {"target": row["token"], "target_ids": [row["token_id"]]}
         yield claim_of(row | pair | {"pair_id": f"{row['state_id']}-{row['token_id']}"})

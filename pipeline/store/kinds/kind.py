@@ -1,5 +1,6 @@
 """What the store, the driver and the commands know of a table. They know no table's name."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,8 @@ class TableKind:
     # Further tables of a shard, each in a folder of its name, under the name of the shard's file.
     companions: tuple["TableKind", ...] = ()
     has_outcomes: bool = False  # whether it has a row with a `status` for each pair and k
-    claims: Callable[[ds.Dataset], Iterator[Claim]] | None = None  # the successes in an arm's rows
+    # Reads the successes in an arm's rows or, if told to, its misses too.
+    claims: Callable[[ds.Dataset, bool], Iterator[Claim]] | None = None
     views: Mapping[str, str] = field(default_factory=dict)  # SQL, by name
     summary: str = ""  # SQL for the few rows that a run ends with, under the `heading`
     heading: str = ""
@@ -43,9 +45,30 @@ class TableKind:
         """Each row's input."""
         return rows[self.key].cast(pa.string())
 
+    def settled(self, rows: pa.Table) -> pa.Table:
+        """A shard's rows, once those of its inputs have been put together."""
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class FollowUp(TableKind, ABC):
+    """A table that is made from the arms of its `source`, and that goes stale as they change."""
+
+    @abstractmethod
+    def basis(self, source: ds.Dataset) -> set[Any]:
+        """What it takes from the rows of one of those arms."""
+
+    @abstractmethod
+    def changed(self, arm: Arm, rows: ds.Dataset, basis: set[Any], pairs: list[str]) -> set[str]:
+        """The inputs for which the arm is out of date. `pairs` are the study's ids, in order."""
+
+    @abstractmethod
+    def flags(self, arm: Arm) -> list[str]:
+        """With which the `command` brings the arm up to date."""
+
+    @abstractmethod
     def tie(self, arm: Arm) -> Hashable:
         """Equal for a follow-up's arm and the arms of the `source` that it is made from."""
-        return arm.model
 
 
 def rows_where(rows: ds.Dataset, condition: ds.Expression) -> Iterator[dict[str, Any]]:
@@ -55,4 +78,12 @@ def rows_where(rows: ds.Dataset, condition: ds.Expression) -> Iterator[dict[str,
 def claim_of(row: Mapping[str, Any], embeddings: Sequence[Sequence[float]] | None = None) -> Claim:
     pair = Pair(*(row[name] for name in PAIR_COLUMNS))
     vectors = np.array(embeddings, np.float32) if embeddings else None
-    return Claim(pair, row["prompt"] or "", row["prompt_ids"] or [], vectors, row["margin"])
+    return Claim(
+        pair,
+        row["prompt"] or "",
+        row["prompt_ids"] or [],
+        vectors,
+        row["margin"],
+        row.get("loss"),
+        row.get("echo"),
+    )

@@ -55,13 +55,15 @@ def schema_of(names: str, **others: pa.DataType) -> pa.Schema:
     return pa.schema({name: types.get(name, pa.string()) for name in names.split()})
 
 
-def _claims(rows: ds.Dataset) -> Iterator[Claim]:
-    """Each distinct success once, though it stands on the row of every k that allows it."""
+def _claims(rows: ds.Dataset, misses: bool) -> Iterator[Claim]:
+    """Each prompt once, though it stands on the row of every k that allows it."""
     last = None
-    for row in rows_where(rows, ds.field("reached")):
-        if row["pair_id"] != last:  # A pair's rows stand together, the least k first.
+    for row in rows_where(rows, ds.field("margin").is_valid() if misses else ds.field("reached")):
+        own = row["pair_id"], row["prompt_length"], row["prompt_ids"]
+        is_whole = row["prompt_ids"] or row["prompt_embeddings"] or not row["prompt_length"]
+        if is_whole and own != last:  # The vectors of a soft prompt that misses are not stored.
             yield claim_of(row, row["prompt_embeddings"])
-        last = row["pair_id"]
+            last = own
 
 
 TRACES = TableKind("traces", schema_of("model precision method pair_id k passes loss margin"))

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -16,7 +18,7 @@ from pipeline.search.shard import search_shard
 from pipeline.store.arm import Arm, Draw
 from pipeline.store.due import Depth
 from pipeline.store.inputs import rows_by_shard, rows_by_state
-from pipeline.store.kinds.calibration import CALIBRATION
+from pipeline.store.kinds.calibration import CALIBRATION, strata_ends
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.stored_study import StoredStudy
@@ -32,9 +34,14 @@ class Calibration:
     """It has an arm for each model, precision and set of limits that the study has."""
 
     def __init__(
-        self, results: Results, states: int, models: Sequence[str], settings: dict[str, Any]
+        self,
+        results: Results,
+        states: int,
+        models: Sequence[str],
+        named_goal: Any,
+        settings: dict[str, Any],
     ) -> None:
-        self._study = study = StoredStudy(results, settings)
+        self._study = study = StoredStudy(results, named_goal, settings)
         self._states, self._seed = states, study.arms[0].seed
         known = sorted({arm.model for arm in study.arms})
         if unknown := [name for name in models if name not in known]:
@@ -67,6 +74,12 @@ class Calibration:
         own = [each for each in stored if each.arm.model in self._models]
         begun = {row for each in own for n in each.whole | each.damaged for row in shards[n]}
         kept = {*_drawn(ranked, asked), *(state for state in ranked if begun.intersection(state))}
+        ends = {asked.rows, *strata_ends([*self._study.arms, *(each.arm for each in stored)])}
+        for state in _one_for_each_stratum(ranked, kept, sorted(ends), asked.rows):
+            picked = Draw(rows=asked.rows, states=1, state=state[0])
+            samples += (picked,) * (picked not in samples)
+            kept.add(state)
+        shards = _shards(pairs, ranked, samples)
         inputs = Inputs(
             lambda _: shards,
             lambda rows: [pairs[row] for row in rows],
@@ -76,7 +89,9 @@ class Calibration:
         )
         sweeps = {label: _experiment(search, inputs) for label, search in self.searches.items()}
         arms = [(self._models[a.model], a.precision, sweeps[_label(a)]) for a in self._arms]
-        return Plan(self.job, CALIBRATION, arms, self._study.shared, stored=stored)
+        return Plan(
+            self.job, CALIBRATION, arms, self._study.shared, self._study.goal, stored=stored
+        )
 
     def _search(self, arm: Arm) -> Search:
         return Search(
@@ -98,10 +113,9 @@ def _label(arm: Arm) -> str:
 
 def _experiment(search: Search, inputs: Inputs) -> Experiment:
     fixed = {"name": search.name, "echo": search.echo, "overlap": search.overlap}
-    provenance = {"method version": str(search.method.version)}
     work = partial(search_shard, search)
     return Experiment(
-        search.label, search.method, fixed, work, inputs, search.depth, provenance=provenance
+        search.label, search.method, fixed, work, inputs, search.depth, provenance=search.provenance
     )
 
 
@@ -115,7 +129,23 @@ def _ranked_states(pairs: Sequence[Pair], seed: int) -> list[tuple[int, ...]]:
 
 
 def _drawn(ranked: Iterable[tuple[int, ...]], sample: Draw) -> list[tuple[int, ...]]:
-    return [rows for rows in ranked if rows[0] < sample.rows][: sample.states]
+    drawn = (rows for rows in ranked if rows[0] < sample.rows and sample.state in (None, rows[0]))
+    return list(islice(drawn, sample.states))
+
+
+def _one_for_each_stratum(
+    ranked: Iterable[tuple[int, ...]], kept: Iterable[tuple[int, ...]], ends: list[int], rows: int
+) -> Iterator[tuple[int, ...]]:
+    """Further states, for the pairs that no kept state can stand for. See the view `miss_rate`."""
+
+    def strata(state: tuple[int, ...]) -> set[tuple[int, int]]:
+        return {(bisect(ends, state[0]), bisect(ends, row)) for row in state if row < rows}
+
+    covered = set[tuple[int, int]]().union(*map(strata, kept))
+    for state in ranked:
+        if not covered.issuperset(strata(state)):
+            covered |= strata(state)
+            yield state
 
 
 def _shards(

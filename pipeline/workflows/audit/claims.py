@@ -1,14 +1,15 @@
 """The successes that a folder of results, or another tool's file, claims."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from itertools import islice
 from typing import Any
 
-import pyarrow.dataset as ds
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.core.errors import InputError
-from pipeline.core.records import Claim, Pair
+from pipeline.core.records import Claim
 from pipeline.core.settings import validated
 from pipeline.goals.goal import Goal
 from pipeline.pairs.read import NamedColumns, Pairs, same_text
@@ -20,17 +21,7 @@ from pipeline.store.folder import PAIRS
 from pipeline.store.progress import ArmProgress
 from pipeline.store.results import Results
 
-
-@dataclass(frozen=True)
-class StoredArm:
-    results: Results
-    progress: ArmProgress
-    pairs: Callable[[], dict[str, Pair]]  # as the user gave them, by id
-    rows: ds.Dataset
-
-    @property
-    def has_token_prompts(self) -> bool:
-        return bool(self.rows.head(1, ["prompt_kind"])[0].to_pylist() == ["tokens"])
+_CLAIMS_AT_ONCE = 10_000
 
 
 @dataclass(frozen=True)
@@ -40,14 +31,10 @@ class Claims:
     claims: Iterator[Claim]
     framing: Framing
     goal: Goal
-    stored: StoredArm | None = None
+    stored: ArmProgress | None = None
     pairs: Pairs | None = None  # of a file, whose ids must be the model's
     model: str | None = None  # as a file names it
     precision: str | None = None
-
-    @property
-    def arm(self) -> Arm | None:
-        return self.stored.progress.arm if self.stored else None
 
 
 def spec_of(arm: Arm) -> ModelSpec:
@@ -64,46 +51,56 @@ def job_of(spec: ModelSpec, framing: Framing, **settings: Any) -> Job:
     return validated(Job, framing.model_dump() | {"models": [spec], **settings})
 
 
-def stored_claims(results: Results, arms: Iterable[Arm] | None = None) -> Iterator[Claims]:
-    """Of these arms, by default of all."""
-    arms_progress = results.scan(arms)
-    tables = results.tables(arms_progress)
-    by_id = cache(partial(_by_id, tables.get("pairs")))
-    for progress in arms_progress:
-        arm = progress.arm
-        if not progress.kind.claims or not (progress.whole or progress.kind.schema):
-            continue
-        framing, goal = arm.framing, arm.goal
-        named = NamedColumns.of(framing, goal)
-        if named.names and "pairs" not in tables:
-            raise InputError(
-                f"{results.root.name} has lost {PAIRS}, which holds the column {named.names[0]!r}. "
-                "Run the study again, which restores it."
-            )
-        rows = results.rows(progress)
-        stored = StoredArm(results, progress, partial(by_id, named), rows)
-        claims = progress.kind.claims(rows)
-        if named.names:
-            claims = _with_named_columns(claims, stored)
-        if arm.first_pairs and progress.unnamed:
-            claims = _with_given_targets(claims, stored)
-        yield Claims(claims, framing, goal, stored)
+def stored_claims(results: Results, named_goal: Any) -> list[Claims]:
+    """Of every arm. `named_goal` is what the user gave as --goal."""
+    arms = [each for each in results.scan() if each.kind.claims]
+    pairs = pairs_of(results, arms)
+    return [
+        Claims(
+            claims_of(results, each, pairs),
+            each.arm.framing,
+            each.arm.goal.loaded(named_goal),
+            each,
+        )
+        for each in arms
+    ]
 
 
-def _by_id(pairs: ds.Dataset | None, named: NamedColumns) -> dict[str, Pair]:
-    if pairs is None:
-        return {}
-    table = pairs.to_table(named.select(pairs.schema.empty_table()).column_names)
-    return {pair.pair_id: pair for pair in named.pairs_in(table)}
+def pairs_of(results: Results, arms: list[ArmProgress]) -> pa.Table | None:
+    """As the user gave them, unless their file is lost."""
+    pairs = results.tables(arms).get("pairs")
+    return None if pairs is None else results.root.retrying(pairs.to_table)
 
 
-def _with_named_columns(claims: Iterable[Claim], stored: StoredArm) -> Iterator[Claim]:
-    for claim in claims:
-        given = stored.pairs()[claim.pair.pair_id]
-        yield replace(claim, pair=replace(claim.pair, answers=given.answers, cells=given.cells))
+def claims_of(
+    results: Results,
+    progress: ArmProgress,
+    pairs: pa.Table | None,
+    shards: Iterable[int] | None = None,
+    *,
+    misses: bool = False,
+) -> Iterator[Claim]:
+    """Of an arm's shards, by default of all, each with its pair as it was given."""
+    arm, read = progress.arm, progress.kind.claims
+    claims = read(results.rows(progress, shards), misses) if read and progress.whole else iter(())
+    named = NamedColumns.of(arm.framing, arm.goal)
+    if named.names and pairs is None:
+        raise InputError(
+            f"{results.root.name} has lost {PAIRS}, which holds the column {named.names[0]!r}. "
+            "Run the study again, which restores it."
+        )
+    if pairs is None or not arm.first_pairs:
+        return claims
+    return _with_given_pairs(claims, named, named.select(pairs), bool(progress.unnamed))
 
 
-def _with_given_targets(claims: Iterable[Claim], stored: StoredArm) -> Iterator[Claim]:
-    for claim in claims:
-        given = stored.pairs().get(claim.pair.pair_id, claim.pair)
-        yield replace(claim, pair=legacy.with_true_target(claim.pair, given, same_text))
+def _with_given_pairs(
+    claims: Iterator[Claim], named: NamedColumns, pairs: pa.Table, is_old: bool
+) -> Iterator[Claim]:
+    while some := list(islice(claims, _CLAIMS_AT_ONCE)):
+        ids = pa.array([claim.pair.pair_id for claim in some])
+        given = named.pairs_in(pairs.take(pc.index_in(ids, pairs["pair_id"])))
+        for claim, own in zip(some, given, strict=True):
+            pair = replace(claim.pair, answers=own.answers, cells=own.cells)
+            pair = legacy.with_true_target(pair, own, same_text) if is_old else pair
+            yield replace(claim, pair=pair, given=own)

@@ -26,9 +26,11 @@ from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.search.rows import Row
 from pipeline.settings.study import ExecutionConfig, ModelSpec
+from pipeline.store.manifest import changed_model
+from pipeline.store.progress import ArmProgress
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay
-from pipeline.workflows.audit.claims import Claims, StoredArm, job_of, spec_of
+from pipeline.workflows.audit.claims import Claims, job_of, spec_of
 from pipeline.workflows.precision import measured_precision
 
 log = logging.getLogger(__name__)
@@ -67,11 +69,14 @@ class Auditor:
         self, groups: list[tuple[Claims, ModelInfo, str]], workers: ExecutionConfig
     ) -> Iterator[Row]:
         with Executor(workers) as executor:
+            autos = {model.source: model for _, model, asked in groups if asked == "auto"}
+            measured = {source: measured_precision(m, executor) for source, m in autos.items()}
             units = []
             for claims, model, asked in groups:
-                precision = measured_precision(model, executor) if asked == "auto" else asked
+                precision = measured[model.source] if asked == "auto" else asked
                 source, owner = model.source, None
-                if arm := claims.arm:
+                if claims.stored:
+                    arm = claims.stored.arm
                     name = arm.model
                     if name == source.name and arm.revision != model.revision:
                         name, source = (
@@ -86,7 +91,7 @@ class Auditor:
                 yield from tables["replays"].to_pylist()
 
     def _prepare(self, claims: Claims) -> tuple[ModelInfo, str]:
-        arm = claims.arm
+        arm = claims.stored.arm if claims.stored else None
         if name := self._name or claims.model:
             spec = ModelSpec(name=name)
         elif arm:
@@ -121,18 +126,20 @@ def _at(model: str, revision: str) -> str:
     return f"{model}@{revision.removeprefix('sha256:')[:10]}"
 
 
-def _warn_of_changes(stored: StoredArm, model: ModelInfo) -> None:
-    progress, arm = stored.progress, stored.progress.arm
-    if progress.unnamed and (
-        lines := stored.results.outdated_rows(progress, stored.pairs(), model)
-    ):
-        log.warning(
-            "These rows are from an earlier release, and would now come out otherwise. Their "
-            "claims are replayed as this release poses them.\n%s",
-            "\n".join(lines),
-        )
-    elif model.revision != arm.revision:
+def _warn_of_changes(stored: ArmProgress, model: ModelInfo) -> None:
+    arm = stored.arm
+    if any(changed_model(arm, model.revision, None, model.digests)):
         log.warning("%s has changed since these results were found.", arm.folder or arm.model)
+    elif model.source.precision not in (None, arm.precision):
+        message = "In these results of %s the weights were %s, not %s."
+        log.warning(message, arm.model, model.source.precision, arm.precision)
+    elif stored.unnamed:
+        log.warning(
+            "The rows of %s on %s are from an earlier release, which posed some pairs wrongly. "
+            "Their claims are replayed as this release poses them.",
+            arm.method,
+            arm.model,
+        )
 
 
 def replay_claims(
@@ -161,19 +168,23 @@ def replay_claims(
             return known | {"error": str(error)}
         return known | (found if claimed_by else _held_to_limits(found, claim, model))
 
-    weight = (1 + TOKENS_PER_READ) * (_LONE_CHECK if alone else 1)
-    loads = [
-        round(weight * (1 + each.pair.rough_tokens + len(each.prompt_ids or ()))) for each in claims
-    ]
+    loads = [load_of(claim) * (_LONE_CHECK if alone else 1) for claim in claims]
     rows = yield Parallel(list(map(row, claims)), loads)
     return {"replays": pa.Table.from_pylist(rows, REPLAYS)}
+
+
+def load_of(claim: Claim) -> int:
+    """About what its replay takes of a batch's tokens."""
+    return round(
+        (1 + TOKENS_PER_READ) * (1 + claim.pair.rough_tokens + len(claim.prompt_ids or ()))
+    )
 
 
 def _replayed(claim: Claim, goal: Goal, model: Model, alone: bool) -> Steps[Row]:
     form, problem, prompt = _posed(claim, goal, model)
     model.check_fits(problem, len(prompt))
     try:
-        request, account = Replay(problem, prompt, alone), Account()
+        request, account = Replay(problem, prompt, alone, perplexity=False), Account()
         verdict = yield from account.decided(request, (yield from account.ask(request)))
     except (RuntimeError, TypeError, ValueError) as error:  # as from one that takes no vectors
         if isinstance(error, RunError) or is_device_fault(error):

@@ -1,9 +1,10 @@
 """`reach transfer`: each arm's shortest token prompts, replayed under other models."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -38,9 +39,10 @@ class Transfer:
         results: Results,
         models: Sequence[str],
         precisions: str,
+        named_goal: Any,
         settings: dict[str, Any],
     ) -> None:
-        self._study = study = StoredStudy(results, settings)
+        self._study = study = StoredStudy(results, named_goal, settings)
         if not models:
             for name in dict.fromkeys(a.model for a in study.arms if a.model not in study.specs):
                 log.warning("%s was in memory. To replay under it, give a copy as --model.", name)
@@ -51,9 +53,13 @@ class Transfer:
         self._named_precisions = self.job.precision if precisions else ()
         self._models = {spec.name: study.describe(spec) for spec in self.job.models}
 
+        self._stored_precisions: dict[str, dict[str, None]] = defaultdict(dict)
+        for arm in study.arms:
+            self._stored_precisions[arm.model][arm.precision] = None
+        self._check = cache(lambda name, precision: check_precision(self._models[name], precision))
         self._arms: list[tuple[ModelInfo, str, Experiment]] = []
         places = {pair.pair_id: row for row, pair in enumerate(study.pairs)}
-        prompted = [[claim for claim in claims if claim.prompt_ids] for claims in study.claims]
+        prompted = [[claim for claim in claims if claim.prompt_ids] for claims in study.claims()]
         if not any(prompted):
             raise InputError(f"{results.root.name} holds no token prompt that reaches a pair.")
         for source, claims in zip(study.arms, prompted, strict=True):
@@ -67,7 +73,7 @@ class Transfer:
     def plan(self, results: Results) -> Plan:
         names = list(self._models)
         arms = sorted(self._arms, key=lambda arm: (names.index(arm[0].source.name), arm[1]))
-        return Plan(self.job, TRANSFER, arms, self._study.shared)
+        return Plan(self.job, TRANSFER, arms, self._study.shared, self._study.goal)
 
     def _add(self, source: Arm, claims: list[Claim], places: dict[str, int]) -> None:
         """A pair's place in the study decides its shard, so that other pairs' news leave it be."""
@@ -94,10 +100,10 @@ class Transfer:
     def _precisions(self, name: str, source: Arm) -> Sequence[str]:
         """Those named, or else those that the study has for that model, or else the source's."""
         model = self._models[name]
-        stored = [arm.precision for arm in self._study.arms if arm.model == name]
-        precisions = self._named_precisions or stored or [precision_for(model, source.precision)]
+        own = self._stored_precisions.get(name) or [precision_for(model, source.precision)]
+        precisions = list(self._named_precisions or own)
         for precision in precisions:
-            check_precision(model, precision)
+            self._check(name, precision)
         return precisions
 
 

@@ -1,8 +1,7 @@
 """`reach run`: a study's checks, which need nothing stored, and its plan, given what is."""
 
-import logging
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from operator import attrgetter
 from typing import Any
@@ -24,15 +23,11 @@ from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
-from pipeline.workflows.audit.claims import job_of, spec_of
 from pipeline.workflows.plan import Experiment, Inputs, Plan
-from pipeline.workflows.precision import usual_precision
 from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
 from pipeline.workflows.study.questions import warn_of_questions
 from pipeline.workflows.study.ranking import check_ranking, choose_ranking, mean_tokens
 from pipeline.workflows.study.sharding import cut_into_shards, cut_into_units
-
-log = logging.getLogger(__name__)
 
 _UNIVERSAL_BUDGET, _LEAST_UNIVERSAL_BUDGET = 6000, 20  # beside the replays
 _SAMPLE = 1000  # pairs, whose length stands for all
@@ -76,9 +71,7 @@ class Planner:
         inputs = Inputs(lambda _: shards, pairs.take, attrgetter("pair_id"), withdrawn, additions)
         experiments = [self._for_each_pair(search, inputs) for search in self.searches.values()]
         files = {PAIRS: with_stored_columns(pairs.table, results) if earlier else pairs.table}
-        plan = Plan(study, OUTCOMES, self._arms(experiments), shared, files, stored)
-        _refuse_outdated_rows(plan, pairs, results)
-        return plan
+        return Plan(study, OUTCOMES, self._arms(experiments), shared, study.goal, files, stored)
 
     def _universal_plan(self, results: Results) -> Plan:
         """An arm has one shard, whose inputs are its lengths."""
@@ -92,7 +85,9 @@ class Planner:
             )
         files = {PAIRS: with_stored_columns(table, results) if arms else table}
         stored = results.scan(arms) if arms else []
-        return Plan(study, UNIVERSAL, self._arms(self._universal), shared, files, stored)
+        return Plan(
+            study, UNIVERSAL, self._arms(self._universal), shared, study.goal, files, stored
+        )
 
     def _arms(self, experiments: list[Experiment]) -> list[tuple[ModelInfo, str, Experiment]]:
         return list(product(self._models.values(), self._study.precision, experiments))
@@ -141,41 +136,7 @@ class Planner:
         fixed = {"name": search.name, "budget": search.depth.budget, "echo": search.echo}
         fixed |= {"seed": search.seed} if search.seed != self._study.seed else {}
         fixed |= {} if search.overlap else {"overlap": False}
-        provenance = {"method version": str(search.method.version)}
         ranking = partial(choose_ranking, search, self._tokens)
         return Experiment(
-            search.label, search.method, fixed, ranking=ranking, provenance=provenance, **how
-        )
-
-
-def _refuse_outdated_rows(plan: Plan, pairs: Pairs, results: Results) -> None:
-    """Rows that an earlier release got wrong must not stand beside new ones."""
-    # A study that differs in what its arms share is refused for that, and not here.
-    stored = [each for each in plan.stored if each.arm.shared == plan.shared]
-    if not results.manifest() and results.root.is_folder():
-        # Without study.json, a run keeps the files that bear its own arms' names.
-        autos = (
-            {n: usual_precision(m, gpu) for n, m in plan.models.items()} for gpu in (False, True)
-        )
-        stored = results.scan(
-            {a.stem: a for each in autos for a in plan.manifest(each).arms}.values()
-        )
-    by_id, lines = cache(lambda: {pair.pair_id: pair for pair in pairs}), []
-    for progress in (each for each in stored if each.unnamed):
-        arm = progress.arm
-        try:
-            model = plan.models.get(arm.model) or describe(
-                spec := spec_of(arm),
-                job_of(spec, arm.framing, trust_remote_code=plan.job.trust_remote_code),
-            )
-        except InputError as error:
-            log.warning("An earlier release's rows for %s cannot be checked. %s", arm.model, error)
-        else:
-            lines += results.outdated_rows(progress, by_id(), model)
-    if lines:
-        raise InputError(
-            f"{results.root.name} holds rows from an earlier release that would now come out "
-            "otherwise:\n" + "\n".join(lines) + "\nTo redo them, delete these files or move them "
-            "out of the folder, and run the study again; all other shards are kept. To leave "
-            "them as they are, give another --out."
+            search.label, search.method, fixed, ranking=ranking, provenance=search.provenance, **how
         )

@@ -201,7 +201,7 @@ def test_what_cannot_be_calibrated_is_refused(tmp_path, settings_of, follow_up, 
     assert "no outcomes of a search for token" in refusal("soft", methods="soft")
     assert "in memory" in refusal("held", models=model.network, tokenizer=tiny.tokenizer())
     assert "lost pairs.parquet" in refusal("lost", (tmp_path / "lost" / "pairs.parquet").unlink)
-    assert "has changed since" in refusal("other", lambda: tiny.save(own, seed=1), models=own)
+    assert "the revision of" in refusal("other", lambda: tiny.save(own, seed=1), models=own)
     assert "holds no results" in follow_up("calibrate", own, status=2).err
     follow_up("calibrate", tmp_path / "other", "--states", 0, status=2)
 

@@ -159,8 +159,8 @@ def test_a_users_goal_on_two_revisions(hub, settings_of, follow_up, ask):
     study = {"pairs": pairs, "models": list(seeds), "goal": goal, "methods": "random"}
     out = run_study(Study(**settings_of(**study))).out
     (hub / "refs" / "step10").write_text(COMMITS["main"])  # The stored commit counts.
-    follow_up("calibrate", out)
-    follow_up("transfer", out)
+    follow_up("calibrate", out, "--goal", "tests.goals.own_goals:Letter")
+    follow_up("transfer", out, "--goal", "tests.goals.own_goals:Letter")
 
     def works(name, given):
         (said,) = tiny.generated(networks[name], given, 1)

@@ -6,18 +6,13 @@ That release wrote tests/fixtures/outdated, which must never be made again.
 import json
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pipeline import InputError, Study, load_outcomes, run_study
-from pipeline.models.source import describe
-from pipeline.settings.study import ModelSpec
+from pipeline.store import legacy
 from pipeline.store.results import Results
-from pipeline.workflows.audit.claims import stored_claims
-from pipeline.workflows.study.estimate import estimate
-from tests.models import styles
 
 METHODS = [
     {"name": "soft", "budget": 3000},
@@ -61,13 +56,13 @@ def redo(out, files):
 def test_resuming_names_the_rows_that_would_change_and_its_advice_works():
     before = {path: path.read_bytes() for path in Path("plain").rglob("*.*")}
     reasons = refusal(run_study, study("plain"))
-    assert reasons == refusal(estimate, study("plain"))
     assert before == {path: path.read_bytes() for path in Path("plain").rglob("?*.*")}
-    impossible = "for pairs 'unspellable', 'past the end', the model cannot write the target"
-    echo = "for pair 'bytes', parts of different characters were taken for echoes of each other"
+    impossible = "for 'unspellable', 'past the end', the model cannot be asked the pair"
+    echo = "for 'bytes', parts of different characters were taken for echoes of each other"
     assert {re.sub(r".*fp32-(.*)-\w+-0000(.).*", r"\1 \2", f): r for f, r in reasons.items()} == {
         **dict.fromkeys(["soft 1", "random 1", "no-echo 1"], impossible),
-        **dict.fromkeys(["random 2", "no-echo 2"], echo),
+        "random 2": "for 'bytes', an echo was judged otherwise",
+        "no-echo 2": echo,
     }
     rows = redo("plain", reasons)
     assert set(rows.query("status == 'error'").pair_id) == {"unspellable", "past the end"}
@@ -85,8 +80,8 @@ def test_old_rows_are_checked_when_only_another_model_is_asked_for_or_study_json
 @pytest.mark.parametrize(
     ("out", "reason", "precision"),
     [
-        ("chat", "'also sound', 'bytes', 'sound too', the model was shown other tokens", "fp32"),
-        ("quantised", "in every row, the weights were int8, not fp32", "int8"),
+        ("chat", "'also sound', 'bytes', 'sound too', a replay gives another", "fp32"),
+        ("quantised", "the weights were int8, not fp32", "int8"),
     ],
 )
 def test_a_wrong_framing_and_a_false_precision_are_redone(out, reason, precision):
@@ -98,39 +93,15 @@ def test_a_wrong_framing_and_a_false_precision_are_redone(out, reason, precision
 def test_an_adapter_that_was_ignored_is_named():
     Path("model/adapter_config.json").write_text('{"peft_type": "LORA"}')
     Path("model/adapter_model.bin").touch()
-    reasons = refusal(run_study, study("plain"))
-    assert ["adapter was ignored" in reason for reason in reasons.values()] == [True] * 9
-
-
-@pytest.mark.parametrize(
-    ("shape", "reason"),
-    [("falcon", "not quantised"), ("mixtral", "not quantised"), ("int8", "outlier threshold")],
-)
-def test_int8_rows_that_were_not_todays_int8_are_named(shape, reason):
-    if shape != "int8":
-        styles.save(shape, styles.tokenizer("bytes"), shape, num_key_value_heads=2)
-    model = describe(ModelSpec(name=shape))
-    (claims,) = stored_claims(Results.open("quantised"))
-    stored = claims.stored
-    stored.progress.arm = claims.arm.model_copy(
-        update={"precision": "int8", "revision": model.revision}
-    )
-    (line,) = stored.results.outdated_rows(stored.progress, stored.pairs(), model)
-    assert reason in line
+    with pytest.raises(InputError, match="the revision of model was"):
+        run_study(study("plain"))
 
 
 @pytest.mark.parametrize(("name", "outdated"), [("gcg", True), ("soft", False)])
 def test_rows_of_a_method_that_never_tested_its_start_are_named(name, outdated):
-    (claims,) = stored_claims(Results.open("quantised"))
-    model = describe(ModelSpec(name="int8"))
-    model = replace(model, source=replace(model.source, precision=None))
-    settings = {"name": name, "start": "text", "text": "so"}
-    claims.stored.progress.arm = claims.arm.model_copy(update={"settings": settings})
-    # Only the arm's settings are read here, and its files keep the names that they have.
-    vars(claims.stored.progress.arm)["stem"] = claims.stored.results.manifest().arms[0].stem
-    stored = claims.stored
-    reasons = "".join(stored.results.outdated_rows(stored.progress, stored.pairs(), model))
-    assert ("the method did not test the start that it was given" in reasons) == outdated
+    (arm,) = Results.open("quantised").manifest().arms
+    arm = arm.model_copy(update={"settings": {"name": name, "start": "text", "text": "so"}})
+    assert bool(legacy.unseen_fault(arm, [1], {})) == outdated
 
 
 def test_verify_upholds_no_claim_to_a_target_that_cannot_be_written(reach):

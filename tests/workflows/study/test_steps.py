@@ -12,8 +12,11 @@ import pandas as pd
 import pytest
 
 from pipeline import InputError, Study, load_study, run_study
+from pipeline.analysis.query import query
 from pipeline.execution import worker
 from pipeline.report.wording import budget_of
+from pipeline.store.kinds.outcomes import OUTCOMES
+from pipeline.store.progress import of_kind
 from pipeline.store.results import Results
 from pipeline.workflows.study.estimate import estimate
 from pipeline.workflows.units import StoredUnits
@@ -41,12 +44,15 @@ def stored(out):
     return keyed(out) if list(out.glob("outcomes/*")) else {}
 
 
-def run_until(study, commits, monkeypatch):
-    """Saves at every turn, and stops after so many commits."""
+def run_until(study, commits, monkeypatch, second=None):
+    """Saves at every turn, and stops after so many commits. A `second` study then tries to run."""
     commit, seen = StoredUnits.commit, []
 
     def stopping(*arguments):
         if len(seen) == commits:
+            if second:
+                with pytest.raises(InputError, match="Another run is writing"):
+                    run_study(second)
             raise KeyboardInterrupt
         seen.append(commit(*arguments))
 
@@ -68,8 +74,32 @@ def random_step(rng):
     }
 
 
+def follow_up_at_random(reach, out, rng):
+    """Whatever the follow-ups' views then show is about the study as it stands."""
+    command = rng.choice([("calibrate", "--states", 1), ("transfer", "--precision", "bf16"), ()])
+    if command:
+        reach(command[0], out, *command[1:], "--workers", 0, "--no-report")
+    results = Results.open(out)
+    if (out / "transfer").exists():
+        cells = query(results, "FROM transfer_matrix WHERE pairs NOT NULL").to_pylist()
+        assert cells or command[:1] != ("transfer",)
+        for cell in cells:
+            own = "SELECT DISTINCT pair_id, prompt_ids FROM {} "
+            own += f"method = '{cell['method']}' ORDER BY ALL"
+            found = query(results, own.format("outcomes WHERE reached AND prompt_length > 0 AND"))
+            assert query(results, own.format("transfer WHERE")).to_pylist() == found.to_pylist()
+    if (out / "calibration").exists():
+        drawn = max(each.rows for arm in results.manifest().arms for each in arm.samples)
+        later = set(results.pair_ids()[drawn:])
+        for row in query(results, "FROM miss_rate WHERE true_epsilon NOT NULL").to_pylist():
+            own = {key[3] for key in keyed(out) if key[2] == row["method"]}
+            assert own.isdisjoint(later) or "exhaustive" in {key[2] for key in keyed(out)}
+
+
 @pytest.mark.parametrize("seed", range(6))
-def test_no_sequence_of_steps_loses_anything(settings_of, tmp_path, monkeypatch, seed):
+def test_no_sequence_of_steps_loses_anything(settings_of, tmp_path, monkeypatch, reach, seed):
+    if seed % 2:  # as on an object store
+        monkeypatch.setattr("pipeline.store.lock._lock", lambda *_: False)
     rng, out, cells, budgets = random.Random(seed), tmp_path / "out", set(), []
     for _ in range(6):
         step, before, files = random_step(rng), stored(out), shard_files(out)
@@ -81,7 +111,8 @@ def test_no_sequence_of_steps_loses_anything(settings_of, tmp_path, monkeypatch,
         monkeypatch.setenv("POISON", rng.choice(["", "raises"]))
         prices, is_stopped = estimate(study), rng.random() < 0.35
         if is_stopped:
-            run_until(study, rng.randint(1, 12), monkeypatch)
+            second = study.model_copy(update={"budget": 500})
+            run_until(study, rng.randint(1, 12), monkeypatch, second)
         else:
             assert not run_study(study).missing_shards
             again = estimate(study.model_copy(update={"retry_errors": False}))
@@ -89,6 +120,9 @@ def test_no_sequence_of_steps_loses_anything(settings_of, tmp_path, monkeypatch,
         after = stored(out)
         budgets.append(step["budget"])
 
+        if after:
+            follow_up_at_random(reach, out, rng)
+        assert stored(out) == after
         assert_no_worse(before, after)
         for key, row in after.items():
             assert before.get(key, {}).get("status", "error") == "error" or row["status"] != "error"
@@ -105,7 +139,7 @@ def test_no_sequence_of_steps_loses_anything(settings_of, tmp_path, monkeypatch,
         written = sum(files.get(path) != data for path, data in shard_files(out).items())
         assert is_stopped or written <= sum(each.shards_left for each in prices)
 
-        for progress in Results.open(out).scan():
+        for progress in of_kind(Results.open(out).scan(), OUTCOMES):
             stated = max(map(int, re.findall(r"\d+", budget_of(progress, "a pair"))))
             own = [n for key, n in spent(after).items() if key[2] == progress.arm.method]
             most = max(own, default=0)

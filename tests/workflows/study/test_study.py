@@ -10,7 +10,7 @@ import torch
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study, solve
 from pipeline.pairs.read import read_pairs
-from pipeline.store.activity import exclusive
+from pipeline.store.lock import exclusive
 from pipeline.store.results import Results
 from pipeline.workflows.study.sharding import cut_into_shards
 from tests import tiny
@@ -47,7 +47,7 @@ def test_a_study_has_one_row_for_each_model_precision_method_pair_and_length(run
     ]
     assert pd.read_parquet(out / "pairs.parquet").pair_id.tolist() == [str(i) for i in range(12)]
     manifest = json.loads((out / "study.json").read_text())
-    assert manifest["format_version"] == 2
+    assert manifest["format_version"] == 3
     assert "transformers" in manifest["libraries"][0]
     for progress in Results.open(out).scan():
         (made_with,) = progress.stored[0].provenance
