@@ -127,7 +127,9 @@ class Framing(Settings):
     system: ChatText | None = setting(None, "The chat's system message, with any {column}.")
     prefill: ChatText | None = setting(None, "The opening of the chat's reply, with any {column}.")
     chat_options: Annotated[
-        tuple[tuple[str, Any], ...], BeforeValidator(_as_options), PlainSerializer(dict)
+        tuple[tuple[str, Any], ...],
+        BeforeValidator(_as_options),
+        PlainSerializer(lambda options: dict(options)),
     ] = setting((), "A switch of the chat template, such as enable_thinking=false. Repeatable.")
     bos: bool | None = setting(None, "Begin with the start token. Default: as the tokenizer does.")
     special_tokens: bool = setting(False, "Allow special tokens in prompts.")
