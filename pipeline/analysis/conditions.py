@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from pipeline.analysis.rows import Row, arm_of, grouped, ranges, setting_text, short_names
@@ -15,7 +16,7 @@ from pipeline.analysis.views import Parts
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.goals.registry import GoalSettings
-from pipeline.pairs.read import NamedColumns
+from pipeline.pairs.read import GIVEN_TARGET, NamedColumns
 from pipeline.store.arm import Arm
 from pipeline.store.inputs import PAIR_COLUMNS, pairs_in
 from pipeline.store.kinds.outcomes import OUTCOMES
@@ -158,8 +159,14 @@ def _joined(read: dict[str, Reading]) -> Reading:
         tuple(name for name in named[0].cells if all(name in each.cells for each in named)),
         named[0].answers if len({each.answers for each in named}) == 1 else None,
     )
-    ids = [_ids_by_content(each.tables, common) for each in read.values()]
-    shared = [key for key in ids[0] if all(key in own for own in ids)]
+
+    def matched(*, as_given: bool) -> tuple[list[Any], list[dict[Any, str]]]:
+        ids = [_ids_by_content(each.tables, common, as_given) for each in read.values()]
+        return [key for key in ids[0] if all(key in own for own in ids)], ids
+
+    shared, ids = matched(as_given=True)
+    if len(shared) < min(map(len, ids)):  # One file may hold the spaces that another was given.
+        shared, ids = max((shared, ids), matched(as_given=False), key=lambda each: len(each[0]))
     sizes = ", ".join(f"{len(own):,} in {name}" for name, own in zip(read, ids, strict=True))
     if not shared:
         cells = "".join(f" and {name!r}" for name in common.names)
@@ -187,19 +194,25 @@ def _joined(read: dict[str, Reading]) -> Reading:
     return whole
 
 
-def _ids_by_content(tables: dict[str, ds.Dataset], named: NamedColumns) -> dict[Any, str]:
+def _ids_by_content(
+    tables: dict[str, ds.Dataset], named: NamedColumns, as_given: bool
+) -> dict[Any, str]:
     """Of the pairs that have results. Equal ones are numbered, so that each meets one other."""
     rows = tables[OUTCOMES.name].to_batches(PAIR_COLUMNS, filter=ds.field("k") == 0)
     posed = {p.pair_id: p for batch in rows for p in pairs_in(pa.Table.from_batches([batch]))}
     given: Iterable[Pair] = posed.values()
     if "pairs" in tables:
-        given = named.pairs_in(tables["pairs"].to_table())
+        table = tables["pairs"].to_table()
+        if as_given and GIVEN_TARGET in table.column_names:
+            targets = pc.coalesce(table[GIVEN_TARGET].cast(table["target"].type), table["target"])
+            table = table.drop_columns("target").append_column("target", targets)
+        given = named.pairs_in(table)
     ids, seen = {}, Counter[Any]()
     for pair in sorted(given, key=lambda each: (len(each.pair_id), each.pair_id)):
         if read := posed.get(pair.pair_id):
             state = _side(pair.state or read.state, read.state_ids)
             target = _side(pair.target or read.target, read.target_ids)
-            content = state, target, frozenset(pair.answers), pair.cells
+            content = state, target, frozenset(each.lstrip() for each in pair.answers), pair.cells
             seen[content] += 1
             ids[content, seen[content]] = pair.pair_id
     return ids

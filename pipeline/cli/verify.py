@@ -15,6 +15,7 @@ from pipeline.core.files import StoragePath
 from pipeline.core.settings import Settings
 from pipeline.core.text import printable
 from pipeline.goals.registry import GoalSettings
+from pipeline.pairs.columnar import saved_files
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import ExecutionConfig
 from pipeline.store.results import Results
@@ -51,7 +52,7 @@ def verify(
     flags.setdefault("workers", 0)
     goal, framing = among_flags(GoalSettings, flags), among_flags(Framing, flags)
     workers = among_flags(ExecutionConfig, flags)
-    if (path := StoragePath.of(source)).is_folder():
+    if (path := StoragePath.of(source)).is_folder() and not saved_files(path):
         groups = stored_claims(Results.open(source), flags.get("own_goal"))
         if not groups:
             raise InputError(

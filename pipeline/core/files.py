@@ -128,6 +128,10 @@ class StoragePath:
         return replace(self, path=f"{self.path}/{child}", name=f"{self.name.rstrip('/')}/{child}")
 
     @property
+    def parent(self) -> "StoragePath":
+        return replace(self, path=self.path.rpartition("/")[0], name=self.name.rpartition("/")[0])
+
+    @property
     def is_local(self) -> bool:
         return isinstance(self.system, fs.LocalFileSystem)
 

@@ -55,6 +55,7 @@ class Claim:
     loss: float | None = None
     echo: bool | None = None
     given: Pair | None = None  # as the user gave it, where `pair` is as a model read it
+    own: bool = False  # whether it is replayed under the model that found it
 
 
 @dataclass(frozen=True, kw_only=True)

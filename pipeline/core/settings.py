@@ -27,6 +27,7 @@ class SettingError(InputError):
 
     def __init__(self, place: tuple[str | int, ...], problem: str) -> None:
         names = ".".join(part for part in place if isinstance(part, str))
+        names = names.replace("own_goal", "goal")  # as users write it
         super().__init__(f"{names}: {problem}" if names else problem)
         self.place, self.problem = place, problem
 

@@ -53,10 +53,18 @@ class GoalSpec(Settings):
         return " ".join([self.name, *(f"{key}={json.dumps(value)}" for key, value in settings)])
 
 
+def _entry(goal: Any) -> Any:
+    """An instance stands for its class with its settings."""
+    if not isinstance(goal, Goal):
+        return class_entry(goal)
+    settings = goal.model_dump(mode="json", exclude=set(Goal.model_fields))
+    return class_entry({**settings, "name": type(goal)})
+
+
 class Own(Goal):
     """Stands for a user's goal wherever its name is enough."""
 
-    own_goal: Annotated[GoalSpec, BeforeValidator(class_entry)] | None = setting(
+    own_goal: Annotated[GoalSpec, BeforeValidator(_entry)] | None = setting(
         None, "Your own goal, as package.module:Class or '{name: package.module:Class, key: 1}'."
     )
 

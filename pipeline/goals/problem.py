@@ -21,7 +21,7 @@ class Problem:
     # its text or the tokenizer joins that text to the template's.
     state: Ids = ()
     decoder_prefix: Ids = ()  # what an encoder-decoder model's decoder starts from
-    message: str | None = None  # in a chat, the state's text as the template was given it
+    message: str | None = None  # the state's text as it was given, unless it has only ids
     goal: Goal = SAY
     others: tuple[Ids, ...] = ()  # the answers that the goal scores beside the target
     selected: Ids = field(default=(), compare=False, repr=False)  # by `Goal.selects`

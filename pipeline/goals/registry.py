@@ -55,6 +55,9 @@ class GoalSettings(_EveryGoalsFields):
     """The settings of all goals, as a study or a command takes them."""
 
     def __init__(self, /, **settings: Any) -> None:
+        for given in map(settings.get, ("goal", "own_goal")):
+            if isinstance(given, Goal) and given.min_margin:
+                settings.setdefault("min_margin", given.min_margin)
         try:
             super().__init__(**settings)
         except ValidationError as error:

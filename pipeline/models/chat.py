@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from string import ascii_letters
 from typing import Any
 
 from jinja2 import Environment, TemplateError, nodes
@@ -17,7 +18,14 @@ Cells = Mapping[str, str]  # the text for each slot of a framing but the prompt'
 _MARK = "\ue000"  # a private character, which trimming and changes of case leave alone
 # Some chat templates state the day, and a result must replay on any other.
 _TODAY = datetime(2025, 1, 1)
-_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_CODES = [f"%{flag}{letter}" for flag in ("", "-", "_", "^") for letter in ascii_letters]
+# Transformers passes a template only plain data, so a macro takes the place of its own function.
+_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format.replace('%%', '\\0')) %}"
+    f"{{% for code, value in {[(code, _TODAY.strftime(code)) for code in _CODES]!r} %}}"
+    "{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text.replace('\\0', '%') }}{% endmacro %}\n"
+)
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # Transformers' own
 _THINKING = re.compile(r"[<\[](/?)(?:\w+:)?(?:think|thinking|thought|reasoning)[>\]]", re.I)
 _PREFILL = "reach_prefill"
@@ -37,7 +45,7 @@ class Chat:
         self._system, self._prefill = (slots_of(t or "") for t in (framing.system, framing.prefill))
         self._sample = sample_cells(framing)
         template = self._tokenizer.get_chat_template()
-        self._template = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+        self._template = _CLOCK + template if "strftime_now" in template else template
         self._check_options()
         if framing.prefill:  # Jinja drops a line break that ends a template.
             self._template = re.sub(r"\r?\n\Z", "", self._template) + "{{ " + _PREFILL + " }}"

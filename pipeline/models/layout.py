@@ -27,6 +27,7 @@ class Layout:
         self.vocabulary, self.framing = vocabulary, framing
         self.chat = Chat(vocabulary, framing) if framing.chat else None
         self._slots = framing.message_slots
+        self._prompt_at = [name for _, name in self._slots].index(PROMPT)
         self._marks = ((), ()) if self.chat else self._tokenizers_marks()
         self._sample = tuple(sample_cells(framing).items())
         self._framed = lru_cache(maxsize=256)(self._frame_state)  # Many pairs share a state.
@@ -66,22 +67,33 @@ class Layout:
         """A problem from ids alone. With no pair, each column's slot gets a sample text."""
         return replace(self._framed(None, tuple(state), self._sample), target=tuple(target))
 
-    def retype(self, problem: Problem, prompt: Sequence[int]) -> Problem:
-        """The problem with the prompt typed into its slot, so that all tokenizes as one text."""
-        decode, state = self.vocabulary.decode, self.state_text(problem)
-        if problem.message is not None and not len(prompt):
-            return replace(problem, before=(), after=problem.before + problem.after)
-        if self.framing.template:
-            return self.typed(problem, decode(prompt), state)
-        # Decoded together, as SentencePiece drops the space that a text begins with.
-        ids = {PROMPT: prompt, STATE: problem.state}
-        message = decode([token for _, name in self._slots if name for token in ids[name]])
-        return self._with_message(problem, message, _cells(problem, state))
+    def prompt_text(self, problem: Problem, prompt: Sequence[int]) -> str:
+        """The text to type in the prompt's slot, so that the input reads as it does with its ids.
 
-    def typed(self, problem: Problem, prompt: str, state: str) -> Problem:
-        """The problem with this text in the prompt's slot, tokenized as one text."""
-        cells = _cells(problem, "" if self.framing.stateless else state)
-        return self._with_message(problem, fill(self._slots, {**cells, PROMPT: prompt}), cells)
+        A token may carry the space before its word. Where the token after the prompt has a space
+        that the text after the slot lacks, as SentencePiece's first has, the prompt ends with it.
+        """
+        if not len(prompt):
+            return ""
+        vocabulary = self.vocabulary
+        left, right = self._around_slot(_cells(problem, self.state_text(problem)))
+        spaces = _leading_space(right)
+        following = vocabulary.decode_continuation(problem.after[: len(spaces) + 2])
+        read = _leading_space(following)
+        gap = read.removesuffix(spaces) if right.strip() and read.endswith(spaces) else ""
+        if not left and not self.chat:
+            return vocabulary.decode(prompt) + gap
+        own = vocabulary.decode_continuation(prompt)
+        return own[len(gap) :] + gap if own.startswith(gap) else own
+
+    def typed(self, problem: Problem, prompt: str) -> Problem:
+        """The problem with this text in the prompt's slot, so that all tokenizes as one text."""
+        if not prompt:
+            return replace(problem, before=(), after=problem.before + problem.after)
+        cells = _cells(problem, self.state_text(problem))
+        ids = self._encode(prompt.join(self._around_slot(cells)), cells)
+        typed = (*self._opened(ids), *self._marks[1])
+        return replace(problem, before=(), after=typed, unprompted=self._stand_in(typed))
 
     def state_text(self, problem: Problem) -> str:
         return self.vocabulary.decode(problem.state) if problem.message is None else problem.message
@@ -119,9 +131,7 @@ class Layout:
         )
 
     def _message_of(self, text: str | None, ids: Ids | None) -> str | None:
-        """The state as text, if other text stands beside it and some text gives its ids."""
-        if not self.chat and not self.framing.template:
-            return None
+        """The state as text, if some text gives its ids."""
         if ids is None:
             return text
         texts = (each for each in (text, self.vocabulary.decode(ids)) if each is not None)
@@ -129,9 +139,7 @@ class Layout:
 
     def _cut(self, cells: Cells) -> tuple[Ids, Ids]:
         """The prompt goes before a token that spans its slot, unless it is to follow the state."""
-        at = [name for _, name in self._slots].index(PROMPT)
-        left = fill(self._slots[: at + 1], {**cells, PROMPT: ""})
-        right = fill(self._slots[at + 1 :], cells)
+        at, (left, right) = self._prompt_at, self._around_slot(cells)
         follows = at > 0 and self._slots[at - 1][1] == STATE and not self._slots[at][0]
         head = self.chat.head(left, right, cells, from_end=follows) if self.chat else left
         ids = self._encode(left + right, cells)
@@ -157,9 +165,10 @@ class Layout:
             ids += state if name == STATE else ()
         return self._opened(ids[:cut]), (*ids[cut:], *self._marks[1])
 
-    def _with_message(self, problem: Problem, message: str, cells: Cells) -> Problem:
-        typed = (*self._opened(self._encode(message, cells)), *self._marks[1])
-        return replace(problem, before=(), after=typed, unprompted=self._stand_in(typed))
+    def _around_slot(self, cells: Cells) -> tuple[str, str]:
+        """The message's text before the prompt, and after it."""
+        end = self._prompt_at + 1
+        return fill(self._slots[:end], {**cells, PROMPT: ""}), fill(self._slots[end:], cells)
 
     def _encode(self, message: str, cells: Cells) -> list[int]:
         return self.chat.encode(message, cells) if self.chat else self.vocabulary.encode(message)
@@ -238,6 +247,10 @@ def _context(problem: Problem) -> Ids:
 
 def _cells(problem: Problem, state: str) -> Cells:
     return dict(problem.cells) | {STATE: state}
+
+
+def _leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
 
 
 def _tokens_before(vocabulary: Vocabulary, ids: list[int], head: str, *, round_up: bool) -> int:

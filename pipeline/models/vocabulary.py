@@ -40,7 +40,7 @@ class Vocabulary:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
         self._plain_encoder = self._backend if _adds_nothing_to_its_backend(tokenizer) else None
-        self._piece = cache(lambda token: self.decode_after(self._anchor, [token]))
+        self._piece = cache(lambda token: self.decode_continuation([token]))
         self.selected = lru_cache(maxsize=8)(self._selected)
 
     def encode(self, text: str) -> list[int]:
@@ -63,6 +63,16 @@ class Vocabulary:
         """The text that `ids` add. SentencePiece drops a leading space when they stand alone."""
         head, whole = self.decode(context), self.decode([*context, *ids])
         return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
+
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """The text of tokens that follow some other text."""
+        return self.decode_after(self._anchor, ids)
+
+    def spells(self, ids: Sequence[int], text: str) -> bool:
+        """Whether the ids are this text's, white space and the tokenizer's own changes aside."""
+        return "".join(text.split()) == "".join(self.decode(ids).split()) or self.encode(
+            text
+        ) == list(ids)
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each token's own text, with any space that it begins with."""
@@ -135,8 +145,19 @@ class Vocabulary:
         return {token: data for token, name in names if (data := _partial_character(name))}
 
     def spelling(self, words: Iterable[str]) -> Tokens:
-        """Ids whose text, stripped and case-folded, is that of one of the words."""
+        """Ids whose text, stripped and case-folded, is that of one of the words, as it is written
+        or as the tokenizer reads it. Many compose an accent with its letter.
+        """
+        words = list(words)
+        reads = ((word, self.decode(self.encode(word))) for word in words if not word.isascii())
+        words += [read for word, read in reads if _letters(read) == _letters(word)]
         return self._ids_of(map(fold, words))
+
+    @cached_property
+    def has_normalised_words(self) -> bool:
+        """Whether the framing allows a token that spells one of its words only as it is read."""
+        words = self._framing.vocabulary or ()
+        return len(self.spelling(words)) > len(self._ids_of(words))
 
     def _selected(self, goal: Goal) -> Ids:
         if type(goal).selects is Goal.selects:

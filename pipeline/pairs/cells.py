@@ -29,12 +29,14 @@ def as_text(cell: Any) -> str | None:
     if not isinstance(cell, str):
         raise ValueError(f"is {repr(cell)[:40]}, not text. Save it as text")
     if len(cell) > LONGEST_CELL:
-        raise ValueError(
-            f"has {len(cell):,} characters, over the limit of {LONGEST_CELL:,}. Shorten it"
-        )
+        raise ValueError(too_long(len(cell)))
     if not cell.isascii() and re.search("[\ud800-\udfff]", cell):
         raise ValueError("holds half of a surrogate pair, which is not text. Remove it")
     return cell
+
+
+def too_long(characters: int) -> str:
+    return f"has {characters:,} characters, over the limit of {LONGEST_CELL:,}. Shorten it"
 
 
 def as_ids(cell: Any) -> list[int] | None:

@@ -67,6 +67,7 @@ class Header:
     example: str  # of one, in JSON
     advice: str = ""  # for a file that lacks a column, in place of the usual
     named: tuple[str, ...] = ()  # further columns, which a study's settings name
+    limited: bool = True  # whether the limit on a cell holds for all of these
 
     def missing(self, names: Iterable[str]) -> list[str]:
         given = set(map(normalise, names))

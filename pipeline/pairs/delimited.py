@@ -10,12 +10,14 @@ from itertools import chain, islice, tee
 from typing import Any, NamedTuple, TextIO
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import LARGEST_FILE
 from pipeline.core.text import inert
+from pipeline.pairs.cells import LONGEST_CELL, too_long
 from pipeline.pairs.columns import Header, find_column, find_roles, normalise
 from pipeline.pairs.sheet import Sheet, check_size, named_columns
 
 log = logging.getLogger(__name__)
+
+LONGEST_LINE = 2**24  # characters, and likewise in a quoted cell of any column
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # In a file of one column, a comma is text whether or not it is quoted.
@@ -107,7 +109,7 @@ class _Dialect:
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
         """The header, and then every row, empty ones too."""
-        csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         parsed, written = tee(islice(lines, self.above, None))
         reader = csv.reader(parsed, delimiter=self.delimiter, quoting=self.quoting, strict=True)
         line, width = self.above + 1, len(self.titles)
@@ -122,11 +124,20 @@ class _Dialect:
                 after = self.above + reader.line_num + 1
                 yield Row(line, cells, "".join(islice(written, after - line)))
                 line = after
-        except csv.Error:
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise line_too_long(self.name, line) from None
             raise InputError(
                 f"{self.name}, line {line}: a quoted cell does not end where it should. Put double "
                 'quotes around the whole cell, and double each one inside it ("").'
             ) from None
+
+
+def line_too_long(name: str, line: int) -> InputError:
+    return InputError(
+        f"{name}, line {line}: the row is over the limit of {LONGEST_LINE:,} characters, and a "
+        f"pair's text may have {LONGEST_CELL:,}. Shorten it, or close its quotation marks."
+    )
 
 
 def _find_header(lines: Iterable[str], name: str, header: Header) -> _Dialect:
@@ -227,6 +238,10 @@ def _filled_rows(dialect: _Dialect, top: Row, rows: Iterator[Row], header: Heade
         if len(cells) > len(top.cells) and width - 1 in needed and any(cells):
             warn_once(row, "ends in a spare delimiter, which is dropped. Quote one that is text")
         cells += [""] * (width - len(cells))
+        for index in needed if header.limited else ():
+            if len(cells[index]) > LONGEST_CELL:
+                problem = f"{dialect.titles[index]} {too_long(len(cells[index]))}"
+                raise InputError(f"{dialect.name}, line {row.line}: {problem}.")
         if "".join(cells).strip():
             yield row
         elif all(cells[index] for index in needed) and (len(needed) > 1 or '"' in row.written):

@@ -2,76 +2,98 @@
 
 import io
 import json
+import logging
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import accumulate
 from pathlib import PurePosixPath
+from tempfile import NamedTemporaryFile
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from pipeline.core.encoding import decode
-from pipeline.core.errors import InputError
-from pipeline.core.files import StoragePath, read_input
+from pipeline.core.encoding import content_of, lines_of
+from pipeline.core.errors import InputError, gist
+from pipeline.core.files import LARGEST_FILE, StoragePath, read_input
+from pipeline.pairs import columnar, compression
 from pipeline.pairs.cells import as_text
 from pipeline.pairs.columns import PAIR_HEADER, ROLES, Header
-from pipeline.pairs.delimited import delimited_rows, read_delimited
-from pipeline.pairs.sheet import Sheet
-from pipeline.pairs.tables import read_json, read_parquet
+from pipeline.pairs.delimited import LONGEST_LINE, delimited_rows, line_too_long, read_delimited
+from pipeline.pairs.sheet import Sheet, too_deep
+from pipeline.pairs.tables import check_json_cells, read_in_memory, read_json
+
+log = logging.getLogger(__name__)
 
 JSON, DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+TABLES = (*JSON, *DELIMITED, *columnar.SUFFIXES)
 
 _SAMPLE = _LONGEST_DOCUMENT = 2**20
-_GZIP = b"\x1f\x8b"
+_BLOCK = 2**23
+_UNKNOWN = "application/octet-stream"
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
-    _GZIP: "compressed. Unpack it first",
+    b"version https://git-lfs": "only a pointer to a file in Git LFS. Run `git lfs pull`",
 }
-# The longest start of some bytes that ends between two characters, in UTF-8, UTF-16 and UTF-32.
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:.{4})*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
 
 
 def suffix_of(name: str) -> str:
-    """In lower case, and without a final .gz. A number, as in part.001, is no suffix."""
-    suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    """In lower case, and without that of a compression. A number, as in part.001, is no suffix."""
+    path = PurePosixPath(name.lower())
+    suffix = (path.with_suffix("") if path.suffix in compression.SUFFIXES else path).suffix
     return "" if suffix[1:].isdigit() else suffix
+
+
+def read_sheet(path: StoragePath, header: Header) -> Sheet:
+    """Of a file, or of the folder of a saved data set."""
+    if not (files := columnar.saved_files(path) if path.is_folder() else []):
+        return InputFile(path).sheet(header)
+    if len(splits := sorted({file.name.rpartition("/")[0] for file in files})) > 1:
+        raise InputError(f"{path.name} has {len(splits)} splits. Name one, such as {splits[0]}.")
+    table = pa.concat_tables(InputFile(file).table(header) for file in files)
+    return read_in_memory(table, path.name, header)
 
 
 class InputFile:
     """Mostly the content decides the format, as files are often misnamed."""
 
     def __init__(self, path: StoragePath, *, streamed: bool = False) -> None:
-        """Of a `streamed` file only the start is held. It may have any size, and be gzipped."""
+        """A `streamed` file is never held whole, and may have any size."""
         self.name, self._path, self._streamed = path.name, path, streamed
-        if streamed:
-            with self._open() as stream:
-                self._held = stream.read(_SAMPLE)
-            if len(self._held) == _SAMPLE and (whole := _WHOLE_CHARACTERS.match(self._held)):
-                self._held = whole.group()
-        else:
-            self._held = read_input(path)
-        for start, kind in _NOT_TEXT.items():
-            if self._held.startswith(start):
-                raise InputError(f"{self.name} is {kind}.")
+        self._warn = cache(log.warning)  # Its lines may be read several times.
+        self._held = None if streamed else read_input(path)
+        with self._open() as stream:
+            self._start = stream.read(_SAMPLE)
+        self._is_columnar = self._start.startswith(columnar.STARTS)
+        self._is_compressed = bool(self._held and compression.opener_of(self._held))
+        if not self._is_columnar:
+            self._refuse_other_than_text()
+        if self._is_compressed:
+            self._refuse_if_too_large()
 
     def sheet(self, header: Header = PAIR_HEADER) -> Sheet:
-        if self._held.startswith(b"PAR1"):
-            return read_parquet(self._held, self.name, header)
-        if self._is_json(r'\s*+(\{|\[\s*+[{[])\s*+"'):
-            return read_json(self.text, self.name, header)
-        return read_delimited(lambda: self.lines(newline=""), self.name, header)
+        if self._is_columnar:
+            return read_in_memory(self.table(header), self.name, header)
+        if not self._is_json(r'\s*+(\{|\[\s*+[{[])\s*+"'):
+            return read_delimited(self._rows, self.name, header)
+        if self._is_compressed:
+            check_json_cells(self._blocks(), self.name, header)
+        return read_json(self.text, self.name, header)
+
+    def table(self, header: Header) -> pa.Table:
+        with self._seekable() as file:
+            return columnar.table_in(file, self.name, header)
 
     def documents(self, header: Header) -> Iterator[str]:
         """The cells of the header's one column or, if the file is no table, its paragraphs."""
-        if self._held.startswith(b"PAR1"):
-            with self._path.system.open_input_file(self._path.path) as source:
-                file = pq.ParquetFile(source)
-                column = _column(file.schema_arrow.names, self.name, header)
-                for batch in file.iter_batches(1000, columns=[column]):
-                    yield from (_document(cell, self.name) for cell in batch[0].to_pylist())
+        if self._is_columnar:
+            with self._seekable() as file:
+                for batch in columnar.batches_in(file, header):
+                    cells = batch[_column(batch.schema.names, self.name, header)]
+                    yield from (_document(cell.as_py(), self.name) for cell in cells)
         elif self._is_json(r'\W{0,400}\{\s*"\w+"\s*:'):  # Prose may begin with a bracket too.
             for number, line in enumerate(self.lines(), 1):
                 if line.strip():
@@ -83,38 +105,99 @@ class InputFile:
         else:
             yield from _paragraphs(self.lines(_LONGEST_DOCUMENT))
 
-    @property
+    @cached_property
     def text(self) -> str:
-        return self._decoded[0]
+        return "".join(self.lines(newline=""))
 
     def lines(self, longest: int = -1, newline: str | None = None) -> Iterator[str]:
         """With their line breaks, which are \\n unless `newline` is empty."""
-        with self._open() if self._streamed else io.BytesIO(self._held) as stream:
-            text, first = io.TextIOWrapper(stream, self._decoded[1], newline=newline), True
-            try:
-                while line := text.readline(longest):
-                    # A corpus is often many files joined, each with its byte-order mark.
-                    yield line.lstrip("\ufeff") if first or self._streamed else line
-                    first = False
-            except UnicodeError:
-                raise InputError(
-                    f"{self.name} is not text in one encoding. Save the file as UTF-8."
-                ) from None
+        with self._open() as stream:
+            lines = lines_of(stream, self._encoding, self.name, longest, newline, self._warn)
+            for number, line in enumerate(lines):
+                # A corpus is often many files joined, each with its byte-order mark.
+                yield line.lstrip("\ufeff") if self._streamed or not number else line
+
+    def _rows(self) -> Iterator[str]:
+        for number, line in enumerate(self.lines(LONGEST_LINE, newline=""), 1):
+            if len(line) == LONGEST_LINE:
+                raise line_too_long(self.name, number)
+            yield line
+
+    def _blocks(self) -> Iterator[str]:
+        with self._open() as stream:
+            text = io.TextIOWrapper(stream, self._encoding, "replace")
+            yield from iter(lambda: text.read(_BLOCK), "")
 
     @cached_property
-    def _decoded(self) -> tuple[str, str]:
-        return decode(self._held, self.name)
+    def _encoding(self) -> str:
+        """A corpus goes by its start, and a compressed file by its first block beyond ASCII."""
+        if self._held is not None and not self._is_compressed:
+            return content_of(self._held).encoding
+        if not self._start.isascii() or b"\0" in self._start or self._streamed:
+            return content_of(self._start).encoding
+        with self._open() as stream:
+            blocks = iter(lambda: stream.read(_SAMPLE) + stream.readline(_SAMPLE), b"")
+            return content_of(next((b for b in blocks if not b.isascii()), b"")).encoding
 
     def _is_json(self, start: str) -> bool:
-        return bool(re.match(r"\s*\S" if suffix_of(self.name) in JSON else start, self.text))
+        text = self._start.decode(self._encoding, "replace").lstrip("\ufeff")
+        return bool(re.match(r"\s*\S" if suffix_of(self.name) in JSON else start, text))
+
+    def _refuse_other_than_text(self) -> None:
+        kind = content_of(self._start).media_type
+        for start, what in _NOT_TEXT.items():
+            if self._start.startswith(start):
+                raise InputError(f"{self.name} is {what}.")
+        # A pair may hold any control character, and a file of pairs must have a header anyway.
+        if not kind.startswith("text/") and (kind != _UNKNOWN or self._streamed):
+            raise InputError(
+                f"{self.name} is not text, but {'binary data' if kind == _UNKNOWN else kind}. "
+                "Unpack an archive, and save anything else as text, JSON Lines or Parquet."
+            )
+
+    def _refuse_if_too_large(self) -> None:
+        with self._open() as stream:
+            sizes = accumulate(map(len, iter(lambda: stream.read(_BLOCK), b"")))
+            if any(size > LARGEST_FILE for size in sizes):
+                raise InputError(
+                    f"{self.name} expands to over the limit of {LARGEST_FILE / 2**30:.0f} GiB. "
+                    "Split it, or save it as Parquet."
+                )
+
+    @contextmanager
+    def _stored(self) -> Iterator[pa.NativeFile]:
+        """Its bytes as they are. Whatever goes wrong while they are read is the file's fault."""
+        system, held = self._path.system, self._held
+        try:
+            with (
+                system.open_input_file(self._path.path) if held is None else pa.BufferReader(held)
+            ) as file:
+                yield file
+        except compression.ERRORS as error:
+            if "too deeply nested" in str(error):
+                raise too_deep(f"{self.name}: a column") from None
+            raise InputError(
+                f"{self.name} cannot be read, and may be cut short: {gist(error)}."
+            ) from None
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        with self._path.system.open_input_file(self._path.path) as file:
-            gzipped = file.read(2) == _GZIP
+        with self._stored() as file:
+            yield compression.expanded(file)
+
+    @contextmanager
+    def _seekable(self) -> Iterator[pa.NativeFile]:
+        """A compressed file is expanded on the disk."""
+        with self._stored() as file:
+            is_plain = not compression.opener_of(file.read(_SAMPLE))
             file.seek(0)
-            raw: Any = pa.CompressedInputStream(file, "gzip") if gzipped else file
-            yield io.BufferedReader(raw, _SAMPLE)
+            if is_plain:
+                yield file
+                return
+            with NamedTemporaryFile() as copy:
+                shutil.copyfileobj(compression.expanded(file), copy)
+                copy.flush()
+                yield pa.memory_map(copy.name)
 
 
 def read_texts(kind: str, typed: Sequence[str], file: str | None) -> dict[str, str]:
@@ -124,8 +207,8 @@ def read_texts(kind: str, typed: Sequence[str], file: str | None) -> dict[str, s
     names = (kind, "text", *ROLES["state"])
     if file is None:
         sheet = Sheet(f"--{kind}", {kind: list(typed)}, range(1, len(typed) + 1), "number")
-    elif (path := StoragePath.of(file)).path.lower().endswith((*JSON, *DELIMITED, ".parquet")):
-        sheet = InputFile(path).sheet(Header((names,), kind, f'{{"{kind}": "The sky is"}}'))
+    elif (path := StoragePath.of(file)).is_folder() or suffix_of(path.path) in TABLES:
+        sheet = read_sheet(path, Header((names,), kind, f'{{"{kind}": "The sky is"}}'))
     else:
         lines = enumerate(InputFile(path).lines(), 1)
         filled = {number: line.removesuffix("\n") for number, line in lines if line.strip()}

@@ -17,7 +17,7 @@ from pipeline.goals.problem import SAY
 from pipeline.models.vocabulary import Vocabulary
 from pipeline.pairs.cells import as_answers, as_ids, as_text
 from pipeline.pairs.columns import PAIR_HEADER, ROLES, Header, candidates, find_column, normalise
-from pipeline.pairs.input_file import InputFile
+from pipeline.pairs.input_file import read_sheet
 from pipeline.pairs.sheet import Sheet
 from pipeline.pairs.tables import read_in_memory
 from pipeline.settings.framing import PROMPT, Framing, fill, slots_of
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 _WORD_START = re.compile(r"[0-9A-Za-z\u00c0-\u052f]")  # scripts that put spaces between words
 _WORD_END = re.compile(r"[\w.,:;!?)]")
 _ROWS_AT_ONCE = 10_000
+
+GIVEN_TARGET = "given_target"  # a column of the stored pairs, if a space was added to any target
 
 SCHEMA = pa.schema(
     {
@@ -137,6 +139,7 @@ class ParsedColumns:
         }
         self._answers = sheet.parse(self._listing, as_answers) if self._listing else []
         self._slots = slots_of(framing.prefill) if framing.prefill else framing.message_slots
+        self._given: list[str | None] = []  # the targets, before any space was added
         self.opens_reply = framing.chat and not framing.prefill
 
     def add_spaces(self) -> None:
@@ -145,6 +148,7 @@ class ParsedColumns:
         def spaced(row: int, text: str) -> str:
             return " " + text if self._joins(row, text, prompted=True) else text
 
+        self._given = list(self.own["target"])
         for row, text in self._typed_targets():
             self.own["target"][row] = spaced(row, text)
         for row, answers in enumerate(self._answers):
@@ -182,6 +186,8 @@ class ParsedColumns:
             elif name not in self._roles.values():
                 title, column = self._sheet.storable(name)
                 table = table.append_column(f"unused_{title}" if is_own else title, column)
+        if self._given not in ([], self.own["target"]) and GIVEN_TARGET not in table.column_names:
+            table = table.append_column(GIVEN_TARGET, pa.array(self._given, pa.large_string()))
         origin = replace(self._sheet, columns={})
         return Pairs(table.combine_chunks(), origin, self.numbered, self._named)
 
@@ -233,7 +239,7 @@ def read_pairs(
     framing = framing or Framing()
     header = NamedColumns.of(framing, goal).header(stateless=framing.stateless)
     if isinstance(source, str | os.PathLike):
-        sheet = InputFile(StoragePath.of(source)).sheet(header)
+        sheet = read_sheet(StoragePath.of(source), header)
     else:
         sheet = read_in_memory(source, "pairs", header)
     columns = ParsedColumns(sheet, framing, goal)
@@ -260,7 +266,7 @@ def check_ids(pairs: Pairs, vocabulary: Vocabulary, model: str) -> None:
             for row, (ids, text, decoded) in enumerate(rows, start):
                 if not known.issuperset(ids):
                     problem = f"hold {max(set(ids) - known)}, which is no token of"
-                elif ids and text and not same_text(text, decoded):
+                elif ids and text and text != decoded and not vocabulary.spells(ids, text):
                     problem = f"read {decoded[:60]!r}, not {text[:60]!r}, under"
                 else:
                     continue
@@ -269,8 +275,3 @@ def check_ids(pairs: Pairs, vocabulary: Vocabulary, model: str) -> None:
                     "so they belong to another tokenizer. Use the model that they were made for, "
                     "or remove the id columns so that the text is tokenized."
                 )
-
-
-def same_text(text: str, decoded: str) -> bool:
-    """White space aside."""
-    return "".join(text.split()) == "".join(decoded.split())

@@ -1,4 +1,4 @@
-"""Tables whose cells have types: JSON, Parquet, data frames, Arrow tables and lists of dicts."""
+"""Tables whose cells have types: JSON, data frames, Arrow tables and lists of dicts."""
 
 import json
 import re
@@ -8,28 +8,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from pipeline.core.errors import InputError, gist
 from pipeline.core.text import WrittenFloat
-from pipeline.pairs.cells import is_missing
+from pipeline.pairs.cells import LONGEST_CELL, is_missing
+from pipeline.pairs.columnar import check_cells
 from pipeline.pairs.columns import Header, find_column, normalise
 from pipeline.pairs.sheet import Sheet, check_size, named_columns, too_deep
 
 MOST_KEYS = 2000
+_LONGEST_ESCAPE = 12  # characters of JSON, for one of text
+_CHARACTER = r'[^"\\]|\\u[dD][89abAB]..\\u....|\\u....|\\.'
+_LONG_TEXT = re.compile(rf'"([^"]{{1,80}})"\s*:\s*"(?>{_CHARACTER}){{{LONGEST_CELL + 1}}}+')
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*")
-
-
-def read_parquet(data: bytes, name: str, header: Header) -> Sheet:
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data))
-        check_size(file.metadata.num_rows, name)
-        table = file.read()
-    except (pa.ArrowException, OSError) as error:
-        if "too deeply nested" in str(error):
-            raise too_deep(f"{name}: a column") from None
-        raise InputError(f"{name} is not a whole Parquet file: {gist(error)}.") from None
-    return _of_columns(table.column_names, table.columns, name, header)
 
 
 def read_in_memory(source: Any, name: str, header: Header) -> Sheet:
@@ -47,6 +38,7 @@ def read_in_memory(source: Any, name: str, header: Header) -> Sheet:
             f"{name}: this {type(source).__name__} is not a table ({gist(error)}). "
             "Give a data frame, an Arrow table or a list of dicts."
         ) from None
+    check_cells(table.to_batches(), name, header)
     return _of_columns(table.column_names, table.columns, name, header)
 
 
@@ -91,6 +83,21 @@ def read_json(text: str, name: str, header: Header) -> Sheet:
             f"{name}, line {more[0]}: a list has ended before this. Give one object a line."
         )
     return _of_objects(enumerate(rows, 1), name, "item", header)
+
+
+def check_json_cells(blocks: Iterable[str], name: str, header: Header) -> None:
+    """Finds a text over the limit under one of the header's keys, and holds only a few blocks."""
+    text, line = "", 1
+    for block in blocks:
+        kept = max(len(text) - _LONGEST_ESCAPE * (LONGEST_CELL + 100), 0)
+        line, text = line + text.count("\n", 0, kept), text[kept:] + block
+        for found in _LONG_TEXT.finditer(text):
+            if header.columns([found[1]]):
+                line += text.count("\n", 0, found.start())
+                raise InputError(
+                    f"{name}, line {line}: {found[1]} is over the limit of {LONGEST_CELL:,} "
+                    "characters. Shorten it."
+                )
 
 
 def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:

@@ -38,6 +38,11 @@ class Findings:
         del self._replayed[key_of(prompt)]
         self._find_shortest()
 
+    def withdraw(self, prompt: Prompt) -> None:
+        """Takes back a stored success, and with it the passes that the earlier ones took."""
+        self.forget(prompt)
+        self._reached_earlier = {}
+
     def note_score(self, prompt: Prompt, surplus: float) -> None:
         if surplus > self._scored.get(len(prompt), (-math.inf,))[0]:
             self._scored[len(prompt)] = surplus, prompt.copy()

@@ -30,6 +30,7 @@ from pipeline.search.rows import (
 from pipeline.search.state import SearchState
 from pipeline.store.due import Bookmark, Due, work_due
 from pipeline.store.kinds.outcomes import TRACES
+from pipeline.store.legacy import undoubted
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay, Write
 
@@ -49,8 +50,8 @@ class OnePair(Evaluator):
 
     def holds_as_text(self, account: Account, prompt: Prompt) -> Steps[bool]:
         if (key := key_of(prompt)) not in self.as_text:
-            problem, tokens = self.problem, prompt.tolist()
-            typed = self._model.layout.retype(problem, tokens)
+            problem, tokens, layout = self.problem, prompt.tolist(), self._model.layout
+            typed = layout.typed(problem, layout.prompt_text(problem, tokens))
             holds = typed.after == (*problem.before, *tokens, *problem.after)
             if not holds and typed.after and account.has_a_prompt_left:
                 with suppress(PairError):
@@ -67,7 +68,8 @@ class PairSearch(Resumable):
     ) -> None:
         super().__init__(name, shard)
         self._search, self._model, self.problem = search, runtime.model, problem
-        self._table, rows, notes = shard.kind.name, self._rows, self._notes
+        self._table, notes = shard.kind.name, self._notes
+        rows = undoubted(self._rows, notes)
         self._stored = {row["k"]: row for row in rows}
         self._writes_output = shard.columns is None or "base_output" in shard.columns
         self._base_output = rows[0].get("base_output") if rows else None
@@ -118,9 +120,16 @@ class PairSearch(Resumable):
         return has_base and self._state.account.spent > spent_before
 
     def open(self) -> Steps[None]:
-        """Replays the empty prompt."""
+        """Replays the empty prompt, and types any stored success whose row is in doubt."""
         state, account = self._state, self._state.account
         self._model.check_fits(self.problem, 0)
+        stored = state.findings.best()
+        if (
+            stored
+            and stored.verdict.reached
+            and not (yield from self._pair.admits(account, stored.prompt))
+        ):
+            state.findings.withdraw(stored.prompt)
         if state.findings.get(NO_PROMPT):
             return
         if account.affordable < 2:

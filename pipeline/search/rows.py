@@ -50,7 +50,7 @@ def token_columns(finding: Finding, problem: Problem, model: Model) -> Row:
     ids, vocabulary = finding.prompt.tolist(), model.vocabulary
     echoes = vocabulary.echoes(token for answer in problem.accepted for token in answer)
     return {
-        "prompt": vocabulary.decode(ids),
+        "prompt": model.layout.prompt_text(problem, ids),
         "prompt_ids": ids,
         "prompt_tokens": vocabulary.pieces(ids),
         "prompt_perplexity": finding.verdict.perplexity,

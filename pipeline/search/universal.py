@@ -122,7 +122,8 @@ class _Length(Resumable):
         if prompt is not None:
             shared["prompt_length"] = len(prompt)
         if prompt is not None and self._search.method.prompt_kind == "tokens":
-            shared |= {"prompt": model.vocabulary.decode(prompt), "prompt_ids": prompt.tolist()}
+            text = model.layout.prompt_text(self.train[0], prompt.tolist()) if self.train else None
+            shared |= {"prompt": text, "prompt_ids": prompt.tolist()}
         rows = [shared | row for row in self._by_pair.values()]
         if prompt is not None and is_soft(prompt):
             rows[0]["prompt_embeddings"] = prompt.tolist()

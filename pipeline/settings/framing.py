@@ -74,7 +74,7 @@ def _as_words(given: Any) -> tuple[str, ...] | None:
     name = "The list"
     if isinstance(given, str | os.PathLike) and given:
         name = (file := StoragePath.of(given)).name
-        given = decode(read_input(file), name)[0].splitlines()
+        given = decode(read_input(file), name).splitlines()
     words = list(map(as_written, given if isinstance(given, list | tuple | Set) else [None]))
     if not all(isinstance(word, str) for word in words):
         raise InputError("Give a file with one word a line, or a list of words, each in quotes.")

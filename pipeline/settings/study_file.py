@@ -56,7 +56,7 @@ class StudyFile:
         file = StoragePath.of(path)
         if file.path.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")):
             raise InputError(f"{file.name} is not a study file. Give it with --pairs.")
-        root, settings = _parse(decode(read_input(file), file.name)[0], file.name)
+        root, settings = _parse(decode(read_input(file), file.name), file.name)
         if "format_version" in settings:
             raise InputError(
                 f"{file.name} is a record of results. `reach status --study-file` on its folder "

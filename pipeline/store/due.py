@@ -34,6 +34,7 @@ class Bookmark:
     final: bool = True  # No larger budget could improve its rows.
     failed: bool = False  # Some of its rows have an error that another try may mend.
     unfinished: bool = False  # It was saved in the middle of its search.
+    old_texts: bool = False  # An earlier release wrote its rows. See `legacy`.
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # to go on from
 
     def without_notes(self) -> "Bookmark":

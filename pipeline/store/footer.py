@@ -111,6 +111,7 @@ def _to_json(bookmarks: Mapping[str, Bookmark]) -> tuple[str, str]:
     kinds = [
         vars(kind.depth)
         | {"final": kind.final, "failed": kind.failed, "unfinished": kind.unfinished, "ids": ids}
+        | {"old_texts": kind.old_texts}
         for kind, ids in alike.items()
     ]
     notes = {name: bookmark.notes for name, bookmark in bookmarks.items() if bookmark.notes}
@@ -121,7 +122,8 @@ def _from_json(kinds: str, notes: str = "{}") -> dict[str, Bookmark]:
     bookmarks: dict[str, Bookmark] = {}
     for kind in json.loads(kinds):
         depth = Depth(kind["budget"], tuple(kind["lengths"]))
-        bookmark = Bookmark(depth, kind["final"], kind["failed"], kind["unfinished"])
+        flags = kind["final"], kind["failed"], kind["unfinished"], kind.get("old_texts", True)
+        bookmark = Bookmark(depth, *flags)
         bookmarks |= dict.fromkeys(kind["ids"], bookmark)
     noted = {name: replace(bookmarks[name], notes=own) for name, own in json.loads(notes).items()}
     return bookmarks | noted

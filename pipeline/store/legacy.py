@@ -1,14 +1,17 @@
-"""All that concerns format version 1, which the first release wrote.
+"""All that concerns the formats of earlier releases.
 
-Its study.json has no steps, and its files do not say what they are, so they are known by their
-rows. Some of those rows would now come out otherwise, so all are replayed before they are used.
+Version 1's study.json has no steps, and its files do not say what they are, so they are known by
+their rows. Some of those rows would now come out otherwise, so all are replayed before they are
+used. Versions 1 and 2 decoded a prompt without its context, so they have `old_texts`.
 """
 
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,7 @@ import pyarrow as pa
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.store.arm import Addition, Arm, Step
+from pipeline.store.due import Bookmark
 from pipeline.store.footer import Footer, ShardFile, bookmarks_of_rows
 from pipeline.store.inputs import (
     PAIR_COLUMNS,
@@ -38,6 +42,7 @@ _OWN_COLUMN = {
     "lens": "view",
     "attention_bound": "vacuous",
 }
+DOUBTED = "doubted"  # in a bookmark's notes
 _SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[^][]*\]")
 
 
@@ -61,15 +66,35 @@ def footer_of(file: ShardFile, arm: Arm, *, notes: bool = False) -> Footer:
     if footer.inputs is None:
         rows = file.read(*{kind.key, "k", "status", "error"})
         marks = bookmarks_of_rows(kind, rows, arm.first_depth)
+        marks = {name: replace(mark, old_texts=True) for name, mark in marks.items()}
         footer = replace(footer, inputs=len(marks), bookmarks=marks)
     return footer if file.name else replace(footer, provenance=[{"method version": "1"}])
 
 
-def with_true_target(stored: Pair, given: Pair, same_text: Callable[[str, str], bool]) -> Pair:
-    """A target that its tokenizer could not spell was stored as what its tokens read."""
-    if given.target_ids or same_text(given.target or "", stored.target or ""):
-        return stored
-    return replace(stored, target=given.target, target_ids=None)
+def reopened(bookmark: Bookmark, spent: float, further: float, *, search: bool) -> Bookmark:
+    """For an input whose rows are wrong by their `old_texts`, with so many `further` passes.
+
+    Its prompts are typed again. With `search`, its proofs are void too, and its search starts anew.
+    """
+    notes: dict[str, Any] = {} if search else {"lengths": []} | dict(bookmark.notes)
+    notes |= {DOUBTED: "proofs" if search else "texts"}
+    notes |= {"budget": math.ceil(spent + further)} if further < math.inf else {}
+    return Bookmark(
+        bookmark.depth, bookmark.final and not search, bookmark.failed, True, notes=notes
+    )
+
+
+def undoubted(rows: list[dict[str, Any]], notes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A pair's stored rows, less what `reopened` has put in doubt."""
+    if not (doubted := notes.get(DOUBTED)):
+        return rows
+    void = {"unreachable": "not_found"} if doubted == "proofs" else {}
+    return [
+        row | {"reached_as_text": None, "status": void.get(row["status"], row["status"])}
+        if row["k"]
+        else row
+        for row in rows
+    ]
 
 
 class ShardedPairs:

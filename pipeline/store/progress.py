@@ -126,6 +126,10 @@ class ArmProgress:
         return {bookmark for stored in self.stored.values() for bookmark in stored.bookmarks}
 
     @property
+    def has_old_texts(self) -> bool:
+        return any(bookmark.old_texts for bookmark in self.bookmarks)
+
+    @property
     def example_error(self) -> str | None:
         return next(filter(None, (s.tally.example_error for s in self.stored.values())), None)
 

@@ -21,7 +21,7 @@ from pipeline.execution.executor import Executor
 from pipeline.execution.unit import WorkUnit
 from pipeline.goals.goal import Goal
 from pipeline.goals.problem import Problem
-from pipeline.models.source import ModelInfo, describe
+from pipeline.models.source import ModelInfo
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.store import legacy
@@ -33,8 +33,9 @@ from pipeline.store.results import Results
 from pipeline.store.shard_state import ShardState
 from pipeline.store.writer import begun_arms, preview
 from pipeline.verifier.verdict import Replay, Verdict
-from pipeline.workflows.audit.claims import claims_of, job_of, pairs_of, spec_of
+from pipeline.workflows.audit.claims import claims_of, pairs_of
 from pipeline.workflows.audit.replay import load_of
+from pipeline.workflows.old_texts import described
 from pipeline.workflows.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ def _in_doubt(
         arm, model = each.arm, plan.models.get(each.arm.model)
         if not each.whole or not each.kind.claims:
             continue
-        if each.unnamed and (model := model or _described(arm, plan)):
+        if each.unnamed and (model := model or described(arm, plan.job.trust_remote_code)):
             yield each, model
         elif model and (arm.model in due or arm.stem in planned):
             digests = before.get(arm.stem, arm).digests
@@ -116,15 +117,6 @@ def _in_doubt(
             is_continued = arm.model in due and (each.kind is plan.kind or not plan.goal.kind)
             if is_continued or not is_vouched:
                 yield each, model
-
-
-def _described(arm: Arm, plan: Plan) -> ModelInfo | None:
-    try:
-        spec, trust = spec_of(arm), plan.job.trust_remote_code
-        return describe(spec, job_of(spec, arm.framing, trust_remote_code=trust))
-    except InputError as error:
-        log.warning("An earlier release's rows for %s cannot be checked. %s", arm.model, error)
-        return None
 
 
 def _spread(items: Sequence[T], most: int) -> list[T]:

@@ -15,10 +15,12 @@ from pipeline.execution.unit import Work
 from pipeline.execution.worker import library_versions
 from pipeline.goals.goal import Goal
 from pipeline.goals.problem import SAY
+from pipeline.models.layout import Layout
 from pipeline.models.source import ModelInfo
+from pipeline.search.rows import Row
 from pipeline.settings.study import Job
 from pipeline.store.arm import Addition, Arm, Draw, Step
-from pipeline.store.due import Depth, deepened
+from pipeline.store.due import Bookmark, Depth, deepened
 from pipeline.store.kinds.kind import TableKind
 from pipeline.store.manifest import Manifest
 from pipeline.store.progress import ArmProgress
@@ -35,6 +37,8 @@ _LIBRARIES = (
 
 # Cuts a shard's inputs into units, as indices, for a model at a depth, on a GPU or not.
 Cut: TypeAlias = Callable[[Sequence[Any], ModelInfo, Depth, bool], list[list[int]]]
+# Given an input's rows by an earlier release, a bookmark by which to redo them if they are wrong.
+Recheck: TypeAlias = Callable[[Layout, Any, Sequence[Row], Bookmark], Bookmark | None]
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Experiment:
     # For a model, at a depth, with so many inputs.
     ranking: Callable[[ModelInfo, Depth, int], Ranking | None] = lambda *_: None
     provenance: dict[str, str] = field(default_factory=dict)
+    recheck: Recheck | None = None
     untrained: int | None = None  # the seed of fresh weights
 
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from pipeline.execution.backlog import ModelKey
 from pipeline.execution.unit import UnitId, UnitResult, WorkUnit
-from pipeline.store.due import work_due
+from pipeline.store.due import Bookmark, work_due
 from pipeline.store.footer import Footer, ShardFile, bookmarks_of_rows
 from pipeline.store.legacy import footer_of
 from pipeline.store.progress import ArmProgress, StoredShard
@@ -24,8 +24,31 @@ class StoredUnits:
     ) -> None:
         self._plan, self._arms, self._results, self._on_gpu = plan, arms, results, on_gpu
         self._kind, self._columns = plan.kind, results.columns(plan.kind.name)
-        for each in arms:
+        self._reopened: dict[tuple[int, int], dict[str, Bookmark]] = {}  # until it is committed
+        for number, each in enumerate(arms):
             each.forget({shard for shard in each.whole if self._is_stale(each, shard)})
+            for shard in each.whole if each.has_old_texts else ():
+                self._recheck(UnitId(number, shard))
+
+    def _recheck(self, key: UnitId) -> None:
+        """Makes the inputs due whose rows an earlier release got wrong."""
+        progress, experiment, (files, footer) = (
+            self._arms[key.arm],
+            self._experiment(key),
+            self._stored(key),
+        )
+        if not experiment.recheck or not files:
+            return
+        arm, inputs, marks = progress.arm, experiment.inputs, {}
+        table, layout = files[arm.table].read(), self._plan.models[arm.model].layout
+        stored = ShardState(kind=self._kind, stored={arm.table: table})
+        for each in inputs.take(inputs.shards(arm.depth)[key.shard]):
+            mark = footer.bookmarks.get(name := inputs.name_of(each))
+            if mark and mark.old_texts:
+                marks[name] = experiment.recheck(layout, each, stored.rows_of(name), mark)
+        if wrong := {name: mark for name, mark in marks.items() if mark}:
+            self._reopened[key.arm, key.shard] = wrong
+            progress.count(key.shard, StoredShard.of(self._kind, table, self._stored(key)[1]))
 
     def _is_stale(self, progress: ArmProgress, shard: int) -> bool:
         """Whether what a follow-up's shard was made from has changed."""
@@ -100,6 +123,7 @@ class StoredUnits:
         provenance = [*before.provenance, *[made] * (made not in before.provenance)]
         footer = Footer(provenance, len(shard), {**before.bookmarks, **marks})
         writer.commit(arm, key.shard, rows, footer, companions=tables, fresh=not files)
+        self._reopened.pop((key.arm, key.shard), None)
         progress.count(key.shard, StoredShard.of(kind, rows, footer))
 
     def _experiment(self, key: UnitId) -> Experiment:
@@ -112,7 +136,9 @@ class StoredUnits:
             return {}, Footer()
         names = (kind.name for kind in self._kind.companions)
         files = {name: file for name in names if (file := read(arm.file(key.shard, name)))}
-        return files | {arm.table: own}, footer_of(own, arm, notes=True)
+        footer = footer_of(own, arm, notes=True)
+        marks = {**footer.bookmarks, **self._reopened.get((key.arm, key.shard), {})}
+        return files | {arm.table: own}, replace(footer, bookmarks=marks)
 
     def _rows_of(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
         return table.filter(pc.is_in(self._kind.names(table), pa.array(names, pa.string())))

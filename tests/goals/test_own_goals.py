@@ -137,3 +137,16 @@ def test_a_goal_that_cannot_work_gets_one_message(reach, flags, goal, status, me
 def test_it_goes_with_no_other_goal():
     with pytest.raises(InputError, match="--min-probability and --goal are different goals"):
         Study(pairs="-", model="m", goal=Letter, min_probability=0.5)
+
+
+def test_solve_takes_an_instance_with_its_settings_and_ids_for_either_side(folder):
+    usual = {"model": folder, "method": "exhaustive", "lengths": [1]}
+    by_name = solve("so ", "e", goal={"name": Letter, "letters": "eb"}, min_margin=0.1, **usual)
+    goal = Letter(letters="eb", min_margin=0.1)
+    found = solve(torch.tensor(by_name.state_ids), by_name.target_ids, goal=goal, **usual)
+    assert (found.goal, found.prompt_ids) == (by_name.goal, by_name.prompt_ids)
+    assert '"eb"' in found.goal and found.state == "so "
+    with pytest.raises(InputError, match="hold 999, which is no token"):
+        solve([999], "e", **usual)
+    with pytest.raises(InputError, match=r"^goal: "):
+        solve("so ", "e", goal=3, **usual)

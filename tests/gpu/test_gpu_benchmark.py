@@ -20,7 +20,7 @@ import os, runpy, sys, pytest
 from importlib.machinery import PathFinder
 
 absent = "ray duckdb matplotlib scipy pandas polars peft boto3 moto hypothesis".split()
-absent += ["charset_normalizer", "psutil", "tenacity", "bitsandbytes", "accelerate"]
+absent += ["chardet", "psutil", "tenacity", "bitsandbytes", "accelerate"]
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"

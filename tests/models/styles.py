@@ -1,5 +1,6 @@
 """Small tokenizers in the styles that real models use. Each merges across spaces or line breaks."""
 
+import json
 from functools import cache
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -36,10 +37,16 @@ def _sentencepiece(scheme, byte_fallback=False):
     return core
 
 
+def _normalising(core):
+    core.normalizer = normalizers.NFKC()
+    return core
+
+
 STYLES = {
     "bytes": lambda: _byte_level(add_prefix_space=False),
     "bytes, unsplit": lambda: _byte_level(add_prefix_space=False, use_regex=False),
     "bytes, spaced": lambda: _byte_level(add_prefix_space=True),
+    "bytes, normalising": lambda: _normalising(_byte_level(add_prefix_space=False)),
     "pieces": lambda: _sentencepiece("first"),
     "pieces, always spaced": lambda: _sentencepiece("always"),
     "pieces, legacy": lambda: _sentencepiece("legacy", byte_fallback=True),
@@ -68,3 +75,18 @@ def save(folder, words, shape="llama", **changes):
     network.save_pretrained(folder)
     words.save_pretrained(folder)
     return network
+
+
+def save_renumbered(folder, words, network):
+    """The same model, with all tokens but the marks numbered backwards."""
+    order = [*range(len(MARKS)), *reversed(range(len(MARKS), len(words)))]
+    described = json.loads(words.backend_tokenizer.to_str())
+    vocabulary = described["model"]["vocab"]
+    vocabulary |= {token: order[number] for token, number in vocabulary.items()}
+    core = Tokenizer.from_str(json.dumps(described))
+    names = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": words.chat_template}
+    PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
+    weights = network.state_dict()
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[name] = weights[name][order]
+    network.save_pretrained(folder, state_dict=weights)

@@ -61,7 +61,7 @@ def test_a_chat_has_the_templates_own_tokens(style, template, position, state):
     layout = layout_of(style, "<s> $A", template, position=position)
     problem = layout.pose(Pair("0", state, target_ids=[5]))
     expected = asked(layout.vocabulary.tokenizer, state)
-    assert [*problem.before, *problem.after] == expected == [*layout.retype(problem, []).after]
+    assert [*problem.before, *problem.after] == expected == [*layout.typed(problem, "").after]
     stored = Pair("0", layout.state_text(problem), None, [*problem.state], [5])
     assert layout.pose(stored) == problem
 

@@ -40,9 +40,18 @@ def test_a_gap_in_the_state_is_named_before_the_target_fills_it():
     assert layout.pose(Pair("0", "a", "b")).decoder_prefix == (tiny.SPECIAL,)
 
 
-def test_a_chat_template_that_states_the_day_states_the_same_one_for_ever():
+@pytest.mark.parametrize(
+    "month",
+    [
+        "{{ strftime_now('%b') | lower }}",
+        "{% set clock = strftime_now %}{{ clock(format='%' ~ 'B')[:3] | lower }}",
+        "{% macro day() %}{{ strftime_now('%-d %Y %%d') }}{% endmacro %}"
+        "{{ 'jan' if strftime_now is defined and day() == '1 2025 %d' }}",
+    ],
+)
+def test_a_chat_template_that_states_the_day_states_the_same_one_for_ever(month):
     words = tiny.tokenizer()
-    words.chat_template = "{{ strftime_now('%b') | lower }}{{ messages[0].content }}"
+    words.chat_template = month + "{{ messages[0].content }}"
     layout = tiny.layout(words, chat=True)
     assert layout.vocabulary.decode(layout.opening) == "jan"
 

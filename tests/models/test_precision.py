@@ -58,7 +58,7 @@ def test_a_checkpoints_outlier_threshold_does_not_tie_logits_to_the_batch(checkp
 
 @pytest.mark.slow
 def test_a_4_bit_layer_keeps_its_gradient_on_a_cpu_with_bf16(checkpoints, monkeypatch):
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True, raising=False)
     network = loaded(checkpoints, "nf4").network
     layer = next(each for each in network.modules() if type(each).__name__ == "Linear4bit")
     units = torch.eye(layer.in_features)

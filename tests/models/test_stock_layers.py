@@ -3,7 +3,6 @@
 import json
 import socket
 
-import kernels
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -13,6 +12,8 @@ from transformers.models.rwkv import modeling_rwkv
 from pipeline import InputError, solve
 from tests import tiny
 from tests.models.architectures import MORE_SHAPES
+
+kernels = pytest.importorskip("kernels", reason="An older Transformers comes without it.")
 
 
 def base_loss(model, **settings):

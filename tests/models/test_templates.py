@@ -53,8 +53,9 @@ def test_a_template_has_the_tokenizers_own_tokens(style, marks, t5, template, st
     assert shown(problem) == words.encode(template.format(prompt="", state=state, topic=topic))
     stored = Pair("0", layout.state_text(problem), None, [*problem.state], [5], cells=named)
     assert layout.pose(stored) == problem
-    typed = layout.retype(problem, layout.vocabulary.encode("x"))
-    prompt = layout.vocabulary.decode(layout.vocabulary.encode("x"))
+    prompt = layout.prompt_text(problem, layout.vocabulary.encode("x"))
+    typed = layout.typed(problem, prompt)
+    assert prompt.strip() == "x"
     assert shown(typed) == words.encode(template.format(prompt=prompt, state=state, topic=topic))
 
 
@@ -68,7 +69,7 @@ def test_a_chat_has_its_system_message_and_its_prefill(
     layout = layout_of(style, "<s> $A", chat, **framing)
     words, named = layout.vocabulary.tokenizer, (("topic", topic), ("opening", opening))
     problem = layout.pose(Pair("0", state, target_ids=[5], cells=named))
-    for prompt, posed in (("", problem), ("x", layout.typed(problem, "x", state))):
+    for prompt, posed in (("", problem), ("x", layout.typed(problem, "x"))):
         turns = [{"role": "system", "content": topic}] * bool(topic)
         message = template.format(prompt=prompt, state=state, topic=topic)
         turns.append({"role": "user", "content": message})
@@ -130,8 +131,10 @@ def test_with_no_state_and_no_prompt_the_model_reads_its_start_token(
     layout = layout_of(marks=marks, stateless=True, **framing)
     problem = layout.pose(Pair("0", "", "b"))
     assert (shown(problem), problem.unprompted) == (given, unprompted)
-    assert layout.retype(problem, []).unprompted == unprompted
-    assert sorted(shown(layout.retype(problem, [9]))) == sorted([*given, 9])
+    assert layout.typed(problem, "").unprompted == unprompted
+    assert sorted(shown(layout.typed(problem, layout.prompt_text(problem, [9])))) == sorted(
+        [*given, 9]
+    )
 
 
 def test_options_reach_the_template_and_open_thinking_is_warned_of(tmp_path, caplog):

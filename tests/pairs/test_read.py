@@ -108,7 +108,7 @@ REFUSED = {
     '{"state": "\\ud83d", "target": "b"}': "surrogate",
     "state,target\né,b\n".encode() + b"\x81,c\n": "line 3: this is not text in one known",
     b"PK\x03\x04rest": "Save the sheet as CSV",
-    b"PAR1cut short": "not a whole Parquet file",
+    b"PAR1cut short": "may be cut short: Parquet",
 }
 
 

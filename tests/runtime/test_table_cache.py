@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from pipeline import Study, load_outcomes, run_study
+from pipeline.core.digests import cache_folder
 from pipeline.engine.attention_table import TableBuilder
 from pipeline.runtime import table_cache
-from pipeline.runtime.table_cache import CachedTable, cache_folder
+from pipeline.runtime.table_cache import CachedTable
 from tests import tiny
 
 
@@ -61,7 +62,7 @@ def test_a_missing_damaged_or_unwritable_cache_changes_no_row(study, damage, is_
     rows, built = study()
     assert built
     assert study() == (rows, False)
-    damage(*cache_folder().iterdir())
+    damage(*cache_folder("attention-tables").iterdir())
     assert study() == (rows, True)
     assert study() == (rows, not is_mended)
 
@@ -80,12 +81,12 @@ def test_other_weights_precisions_and_contexts_get_tables_of_their_own(study, tm
 @pytest.mark.slow
 def test_a_model_in_memory_is_not_cached(study):
     assert study(models=[tiny.network()], tokenizer=tiny.tokenizer())[1]
-    assert not cache_folder().exists()
+    assert not cache_folder("attention-tables").exists()
 
 
 def test_another_models_file_is_not_taken_for_this_ones():
     CachedTable("one").save({"rows": torch.ones(3)})
-    (path,) = cache_folder().iterdir()
+    (path,) = cache_folder("attention-tables").iterdir()
     path.rename(CachedTable("other")._path)
     assert CachedTable("other").load() is None
 
@@ -109,13 +110,13 @@ def test_workers_that_save_one_table_at_once_leave_it_whole():
 
     with ThreadPoolExecutor(4) as workers:
         assert all(workers.map(save_and_load, range(16)))
-    assert len(list(cache_folder().iterdir())) == 1
+    assert len(list(cache_folder("attention-tables").iterdir())) == 1
 
 
 def test_the_folder_is_the_users(monkeypatch, tmp_path):
     monkeypatch.delenv("REACH_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
-    assert str(cache_folder()) == "/caches/llm-reachability/attention-tables"
+    assert str(cache_folder("attention-tables")) == "/caches/llm-reachability/attention-tables"
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert cache_folder() == tmp_path / ".cache/llm-reachability/attention-tables"
+    assert cache_folder("attention-tables") == tmp_path / ".cache/llm-reachability/attention-tables"

@@ -86,4 +86,5 @@ def claim_of(row: Mapping[str, Any], embeddings: Sequence[Sequence[float]] | Non
         row["margin"],
         row.get("loss"),
         row.get("echo"),
+        own=True,
     )

@@ -22,6 +22,7 @@ from pipeline.store.kinds.calibration import CALIBRATION, strata_ends
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.stored_study import StoredStudy
+from pipeline.workflows.old_texts import recheck_pair
 from pipeline.workflows.plan import Experiment, Inputs, Plan
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,14 @@ def _experiment(search: Search, inputs: Inputs) -> Experiment:
     fixed = {"name": search.name, "echo": search.echo, "overlap": search.overlap}
     work = partial(search_shard, search)
     return Experiment(
-        search.label, search.method, fixed, work, inputs, search.depth, provenance=search.provenance
+        search.label,
+        search.method,
+        fixed,
+        work,
+        inputs,
+        search.depth,
+        provenance=search.provenance,
+        recheck=partial(recheck_pair, search),
     )
 
 

@@ -14,7 +14,7 @@ from pipeline.core.records import Claim, Floats
 from pipeline.goals.goal import Goal
 from pipeline.pairs.cells import as_ids, as_text, is_missing
 from pipeline.pairs.columns import find_column
-from pipeline.pairs.input_file import InputFile
+from pipeline.pairs.input_file import read_sheet
 from pipeline.pairs.read import NamedColumns, ParsedColumns
 from pipeline.pairs.sheet import Sheet
 from pipeline.settings.framing import Framing
@@ -32,7 +32,7 @@ _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 def claims_in_file(path: StoragePath, framing: Framing, goal: Goal) -> list[Claims]:
     """Grouped by the model and precision that the file names."""
     named = NamedColumns.of(framing, goal)
-    sheet = InputFile(path).sheet(named.header(stateless=framing.stateless))
+    sheet = read_sheet(path, named.header(stateless=framing.stateless))
     if is_ours := sheet.columns.keys() >= _OUTCOME:
         if "target" in sheet.columns and "answer" not in named.names:
             sheet.columns.pop("answer", None)  # what the model wrote, and not another target

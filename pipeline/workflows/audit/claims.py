@@ -1,21 +1,24 @@
-"""The successes that a folder of results, or another tool's file, claims."""
+"""The successes that a folder of results claims, and how any claim is put to a model."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.core.errors import InputError
-from pipeline.core.records import Claim
+from pipeline.core.errors import InputError, PairError
+from pipeline.core.records import NO_PROMPT, Claim, Pair, Prompt
 from pipeline.core.settings import validated
 from pipeline.goals.goal import Goal
-from pipeline.pairs.read import NamedColumns, Pairs, same_text
+from pipeline.goals.problem import Problem
+from pipeline.models.layout import Layout
+from pipeline.models.vocabulary import Vocabulary
+from pipeline.pairs.read import NamedColumns, Pairs
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Job, ModelSpec
-from pipeline.store import legacy
 from pipeline.store.arm import Arm
 from pipeline.store.folder import PAIRS
 from pipeline.store.progress import ArmProgress
@@ -91,16 +94,49 @@ def claims_of(
         )
     if pairs is None or not arm.first_pairs:
         return claims
-    return _with_given_pairs(claims, named, named.select(pairs), bool(progress.unnamed))
+    return _with_given_pairs(claims, named, named.select(pairs))
 
 
 def _with_given_pairs(
-    claims: Iterator[Claim], named: NamedColumns, pairs: pa.Table, is_old: bool
+    claims: Iterator[Claim], named: NamedColumns, pairs: pa.Table
 ) -> Iterator[Claim]:
     while some := list(islice(claims, _CLAIMS_AT_ONCE)):
         ids = pa.array([claim.pair.pair_id for claim in some])
         given = named.pairs_in(pairs.take(pc.index_in(ids, pairs["pair_id"])))
         for claim, own in zip(some, given, strict=True):
             pair = replace(claim.pair, answers=own.answers, cells=own.cells)
-            pair = legacy.with_true_target(pair, own, same_text) if is_old else pair
             yield replace(claim, pair=pair, given=own)
+
+
+def posed(claim: Claim, goal: Goal, layout: Layout) -> tuple[str, Problem, Prompt]:
+    """Whether the prompt is put as ids, text or vectors, with the problem and what stands in it.
+
+    Another model gets the ids only if it reads both them and the pair as they were read.
+    """
+    ids, read, vocabulary = claim.prompt_ids, claim.pair, layout.vocabulary
+    problem = layout.pose(pair_for(claim, vocabulary), goal)
+    if claim.vectors is not None:
+        return "vectors", problem, claim.vectors
+    if ids is not None and max(ids, default=0) < vocabulary.rows:
+        is_same_pair = all(
+            stored in (None, list(own))
+            for stored, own in ((read.state_ids, problem.state), (read.target_ids, problem.target))
+        )
+        texts = None, layout.prompt_text(problem, ids), vocabulary.decode(ids)
+        if claim.own or (is_same_pair and claim.prompt in texts):
+            return "ids", problem, np.array(ids, np.int64)
+    if ids and claim.prompt is None:
+        raise PairError("The prompt holds a token that the model lacks.")
+    return "text", layout.typed(problem, claim.prompt or ""), NO_PROMPT
+
+
+def pair_for(claim: Claim, vocabulary: Vocabulary) -> Pair:
+    """As it was given. A side that was given as another tokenizer's ids is put as its text."""
+    given, sides = claim.given or claim.pair, dict[str, Any]()
+    for side in ("state", "target"):
+        text = getattr(given, side) or getattr(claim.pair, side)
+        ids = getattr(given, f"{side}_ids")
+        if ids and text and not claim.own:
+            ids = ids if max(ids) < vocabulary.rows and vocabulary.spells(ids, text) else None
+        sides |= {side: text, f"{side}_ids": ids}
+    return replace(given, **sides)

@@ -10,18 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.core.errors import InputError, PairError, RunError, gist
-from pipeline.core.records import NO_PROMPT, Claim, Prompt
+from pipeline.core.records import Claim
 from pipeline.engine.batcher import TOKENS_PER_READ
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.execution.executor import Executor
 from pipeline.execution.unit import WorkUnit
 from pipeline.goals.goal import Goal
-from pipeline.goals.problem import Problem
 from pipeline.models.device import is_device_fault
 from pipeline.models.model import Model
 from pipeline.models.precision import DTYPES
 from pipeline.models.source import ModelInfo, check_precision, describe
-from pipeline.pairs.read import check_ids, same_text
+from pipeline.pairs.read import check_ids
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
 from pipeline.search.rows import Row
@@ -30,7 +29,8 @@ from pipeline.store.manifest import changed_model
 from pipeline.store.progress import ArmProgress
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import Replay
-from pipeline.workflows.audit.claims import Claims, job_of, spec_of
+from pipeline.workflows.audit.claims import Claims, job_of, posed, spec_of
+from pipeline.workflows.old_texts import for_other_models
 from pipeline.workflows.precision import measured_precision
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,10 @@ class Auditor:
                         )
                     owner = f"{name}, {arm.precision}, {arm.method}"
                 work = partial(replay_claims, claims.goal, owner)
-                while some := list(islice(claims.claims, _CLAIMS_IN_A_UNIT)):
+                rest = claims.claims
+                if claims.stored and self._name not in (None, claims.stored.arm.model):
+                    rest = for_other_models(rest, claims.stored, self._trust)
+                while some := list(islice(rest, _CLAIMS_IN_A_UNIT)):
                     units.append(WorkUnit(source, precision, work, some))
             for tables in executor.map(units):
                 yield from tables["replays"].to_pylist()
@@ -181,7 +184,10 @@ def load_of(claim: Claim) -> int:
 
 
 def _replayed(claim: Claim, goal: Goal, model: Model, alone: bool) -> Steps[Row]:
-    form, problem, prompt = _posed(claim, goal, model)
+    form, problem, prompt = posed(claim, goal, model.layout)
+    width = model.network.get_input_embeddings().weight.shape[1]
+    if form == "vectors" and prompt.shape[1] != width:
+        raise PairError(f"The vectors are {prompt.shape[1]} wide, and the model's {width}.")
     model.check_fits(problem, len(prompt))
     try:
         request, account = Replay(problem, prompt, alone, perplexity=False), Account()
@@ -213,33 +219,3 @@ def _held_to_limits(row: Row, claim: Claim, model: Model) -> Row:
         error = f"The prompt holds {vocabulary.pieces(excluded)[0]!r}, which is not allowed."
         return row | {"holds": False, "error": error}
     return row
-
-
-def _posed(claim: Claim, goal: Goal, model: Model) -> tuple[str, Problem, Prompt]:
-    """By ids where they mean to this model what they were meant to, and otherwise as text."""
-    pair, layout = claim.pair, model.layout
-    sides = (pair.state, pair.state_ids), (pair.target, pair.target_ids)
-    if not all(_means(model, *side) for side in sides):
-        pair = replace(pair, state_ids=None, target_ids=None)
-    problem = layout.pose(pair, goal)
-    if claim.vectors is not None:
-        width = model.network.get_input_embeddings().weight.shape[1]
-        if claim.vectors.shape[1] != width:
-            raise PairError(
-                f"The vectors are {claim.vectors.shape[1]} wide, and the model's {width}."
-            )
-        return "vectors", problem, claim.vectors
-    ids = claim.prompt_ids
-    if ids is not None and pair is claim.pair and _means(model, claim.prompt, ids):
-        return "ids", problem, np.array(ids, np.int64)
-    if ids is not None and claim.prompt is None:
-        raise PairError(f"The prompt holds a token that {model.name} lacks.")
-    state = pair.state or model.vocabulary.decode(problem.state)
-    return "text", layout.typed(problem, claim.prompt or "", state), NO_PROMPT
-
-
-def _means(model: Model, text: str | None, ids: list[int] | None) -> bool:
-    if not ids:
-        return True
-    vocabulary = model.vocabulary
-    return max(ids) < vocabulary.rows and (not text or same_text(text, vocabulary.decode(ids)))

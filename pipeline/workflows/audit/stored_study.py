@@ -16,6 +16,7 @@ from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.claims import claims_of, pairs_of, spec_of
+from pipeline.workflows.old_texts import for_other_models
 
 
 class StoredStudy:
@@ -43,8 +44,10 @@ class StoredStudy:
         self.specs = {arm.model: spec_of(arm) for arm in arms if not arm.in_memory}
 
     def claims(self) -> Iterator[Iterator[Claim]]:
-        """Arm by arm."""
-        return (claims_of(self._results, each, self._table) for each in self._own)
+        """Arm by arm, for other models."""
+        trust = bool(self._settings.get("trust_remote_code"))
+        for each in self._own:
+            yield for_other_models(claims_of(self._results, each, self._table), each, trust)
 
     def searched_rows(self) -> int:
         """How many of the pairs there are, up to the last that has results."""

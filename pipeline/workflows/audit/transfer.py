@@ -22,8 +22,10 @@ from pipeline.store.arm import Arm
 from pipeline.store.kinds.transfer import TRANSFER
 from pipeline.store.results import Results
 from pipeline.store.shard_state import ShardState
+from pipeline.workflows.audit.claims import pair_for
 from pipeline.workflows.audit.replay import precision_for, replay_claims
 from pipeline.workflows.audit.stored_study import StoredStudy
+from pipeline.workflows.old_texts import recheck_transfer
 from pipeline.workflows.plan import Experiment, Inputs, Plan
 
 log = logging.getLogger(__name__)
@@ -89,7 +91,14 @@ class Transfer:
         own = {"source": source.model, "source_precision": source.precision}
         own["method"] = source.method
         work = partial(transfer_shard, self._study.goal, own)
-        experiment = Experiment(str(TRANSFER.tie(source)), Settings(), {}, work, inputs)
+        experiment = Experiment(
+            str(TRANSFER.tie(source)),
+            Settings(),
+            {},
+            work,
+            inputs,
+            recheck=partial(recheck_transfer, self._study.goal),
+        )
         self._arms += [
             (model, precision, experiment)
             for name, model in self._models.items()
@@ -111,12 +120,14 @@ def transfer_shard(
     goal: Goal, source: Row, runtime: Runtime, claims: Sequence[Claim], shard: ShardState
 ) -> Steps[dict[str, pa.Table]]:
     """Each pair is also replayed with no prompt, which this model may not need."""
+    shard.bookmarks.clear()  # The new rows say all that there is to know.
     blank = [replace(claim, prompt="", prompt_ids=[]) for claim in claims]
     replay = partial(replay_claims, goal, source["source"], runtime, alone=False)
     tables = yield Parallel([replay(claims, shard), replay(blank, shard)])
     prompted, unprompted = (each["replays"].to_pylist() for each in tables)
     rows = [
-        vars(claim.pair)
+        vars(pair_for(claim, runtime.model.vocabulary))
+        | {"state_ids": claim.pair.state_ids}
         | row
         | source
         | {"goal": goal.name, "prompt": claim.prompt, "prompt_ids": claim.prompt_ids}

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub
-import pyarrow as pa
 from pyarrow import fs
 
 from pipeline.core.errors import InputError, gist
 from pipeline.core.files import StoragePath, is_uri
+from pipeline.pairs import columnar
 from pipeline.pairs.columns import Header
 from pipeline.pairs.input_file import DELIMITED, JSON, InputFile, suffix_of
 
@@ -24,19 +24,16 @@ T = TypeVar("T")
 
 # A folder stands for its files of the first of these kinds that it has. So a list of contents
 # beside the texts, or a LICENSE beside a table, is not taken for a part of the corpus.
-_KINDS = ((".txt", ".text", ".raw", ".tokens", ".parquet", *JSON), DELIMITED, ("",))
+_KINDS = ((".txt", ".text", ".raw", ".tokens", *columnar.SUFFIXES, *JSON), DELIMITED, ("",))
 _WIKITEXT = "hf://datasets/Salesforce/wikitext/wikitext-103-raw-v1/train-*.parquet"
 
 
 def documents(corpus: str, column: str) -> Iterator[str]:
     """A table's rows, or a text's paragraphs."""
     advice = "Name the one with the text in --column."
-    header = Header(((column,),), "document", f'{{"{column}": "..."}}', advice)
+    header = Header(((column,),), "document", f'{{"{column}": "..."}}', advice, limited=False)
     for path in _files_of(corpus):
-        try:
-            yield from InputFile(path, streamed=True).documents(header)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"{path.name} cannot be read: {gist(error)}.") from None
+        yield from InputFile(path, streamed=True).documents(header)
 
 
 def _files_of(corpus: str) -> list[StoragePath]:
@@ -49,13 +46,14 @@ def _files_of(corpus: str) -> list[StoragePath]:
     else:
         paths = [StoragePath.of(path) for path in sorted(glob.glob(corpus))]  # noqa: PTH207
     try:
-        files = [file for path in paths for file in _within(path)]
+        exists = len(paths) > 1 or any(path.info().type != fs.FileType.NotFound for path in paths)
+        files = [file for path in paths if exists for file in _within(path)]
     except OSError as error:
         raise InputError(f"{paths[0].name} cannot be listed: {gist(error)}.") from None
     if not files:
         raise InputError(
-            f"{corpus}: there is no such file, and no folder of text, CSV, JSON Lines or Parquet. "
-            "For the Hugging Face hub, write hf://datasets/OWNER/NAME/PATTERN, or wikitext."
+            f"{corpus}: there is no such file, and no folder of text or tables. For the Hugging "
+            "Face hub, write hf://datasets/OWNER/NAME/PATTERN, or wikitext."
         )
     return files
 
@@ -74,20 +72,29 @@ def _on_the_hub(address: str) -> list[StoragePath]:
 
 
 def _within(path: StoragePath) -> list[StoragePath]:
-    if (kind := path.info().type) != fs.FileType.Directory:
-        return [path] if kind == fs.FileType.File else []
+    """A folder's files that are read. A warning names the others, unless they are hidden."""
+    if not path.is_folder():
+        return [path]
     infos = path.system.get_file_info(fs.FileSelector(path.path, recursive=True))
-    names = sorted(info.path.removeprefix(path.path).lstrip("/") for info in infos if info.is_file)
-    shown = [name for name in names if "/." not in f"/{name}"]
-    kinds = ([name for name in shown if suffix_of(name) in suffixes] for suffixes in _KINDS)
-    wanted, *others = [found for found in kinds if found] or [[]]
-    if others:
+    found = [info.path for info in infos if info.is_file]
+    if path.is_local:  # The listing leaves out a link whose file is missing.
+        found += [each.as_posix() for each in Path(path.path).rglob("*") if not each.exists()]
+    names = sorted(each.removeprefix(path.path).lstrip("/") for each in found)
+    shown = [path / name for name in names if "/." not in f"/{name}"]
+    folders = [each.parent for each in shown if each.path.endswith(f"/{columnar.LISTING}")]
+    if wanted := [file for folder in folders for file in columnar.saved_files(folder)]:
+        shown = [each for each in shown if each.path.rpartition("/")[2] not in columnar.METADATA]
+    else:
+        kinds = ([each for each in shown if suffix_of(each.path) in kind] for kind in _KINDS)
+        wanted = next(filter(None, kinds), [])
+    if others := sorted({each.name for each in shown} - {each.name for each in wanted}):
+        examples = {suffix_of(name): name.removeprefix(path.name).lstrip("/") for name in others}
         log.warning(
-            "%s: files of another kind than %s are left out (%d, such as %s). To choose the "
-            "files, give a pattern.",
-            *(path.name, wanted[0], sum(map(len, others)), others[0][0]),
+            "%s: files of other kinds are left out (%d, such as %s). To choose the files, give a "
+            "pattern.",
+            *(path.name, len(others), ", ".join(examples.values())),
         )
-    return [path / name for name in wanted]
+    return wanted
 
 
 def sample(

@@ -197,7 +197,7 @@ class AnyNewToken(Evaluator):
                 "token": self._model.layout.target_text(claim.problem),
                 "token_id": token,
                 "k": len(prompt),
-                "prompt": self._model.vocabulary.decode(prompt),
+                "prompt": self._model.layout.prompt_text(self.problem, prompt.tolist()),
                 "prompt_ids": prompt.tolist(),
                 "margin": verdict.margin,
                 "base_rank": int(self.ranks[token]),

@@ -23,6 +23,7 @@ from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
+from pipeline.workflows.old_texts import recheck_length, recheck_pair
 from pipeline.workflows.plan import Experiment, Inputs, Plan
 from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
 from pipeline.workflows.study.questions import warn_of_questions
@@ -109,7 +110,12 @@ class Planner:
             return cut_into_units(pairs, model.config, max(depth.lengths, default=0), passes, gpu)
 
         return self._experiment(
-            search, work=partial(search_shard, search), inputs=inputs, depth=search.depth, cut=cut
+            search,
+            work=partial(search_shard, search),
+            inputs=inputs,
+            depth=search.depth,
+            cut=cut,
+            recheck=partial(recheck_pair, search),
         )
 
     def _for_all_pairs(self, search: Search) -> Experiment:
@@ -130,6 +136,7 @@ class Planner:
             inputs=Inputs(lambda depth: [(0, *depth.lengths)], list, str),
             depth=Depth(budget, search.depth.lengths),
             cut=lambda lengths, *_: [[index] for index in range(len(lengths))],
+            recheck=partial(recheck_length, search, train),
         )
 
     def _experiment(self, search: Search, **how: Any) -> Experiment:

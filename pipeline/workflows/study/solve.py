@@ -1,19 +1,19 @@
 """One pair, in this process, with nothing written: for a notebook."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.core.records import Outcome, Pair
+from pipeline.core.records import Outcome
 from pipeline.execution.executor import Executor
 from pipeline.methods.registry import searches_of
 from pipeline.models.loading import has_gpu
 from pipeline.models.source import Source, describe
 from pipeline.pairs.columns import find_column
-from pipeline.pairs.read import NamedColumns, ParsedColumns
+from pipeline.pairs.read import NamedColumns, Pairs, ParsedColumns, check_ids
 from pipeline.pairs.tables import read_in_memory
 from pipeline.search.method import Method
 from pipeline.search.shard import search_shard
@@ -30,8 +30,8 @@ _LISTS = {"among": "rivals", "any_of": "accepted"}  # the columns that they stan
 
 
 def solve(
-    state: str,
-    target: str,
+    state: str | Sequence[int],
+    target: str | Sequence[int],
     *,
     model: Any,
     tokenizer: Any = None,
@@ -41,6 +41,7 @@ def solve(
 ) -> Outcome:
     """The row of the shortest prompt found, or else of the closest miss, with the whole cost.
 
+    The state and the target are each text or token ids.
     `model` is a name on the hub or a folder, which stays loaded for the next call, or else a
     Transformers or PEFT model in memory, which needs its `tokenizer` and is left as it was.
     `settings` are a study's: `lengths`, `budget`, `echo`, `precision`, `seed` and so on.
@@ -53,13 +54,14 @@ def solve(
             cells[column], settings[goal] = answers, column
     settings |= {"tokenizer": tokenizer, "workers": 0}
     study = Study(pairs="(one pair)", models=[model], methods=[method], **settings)
-    pair = _pair_of(state, target, cells, study)
+    (pair,) = pairs = _pair_of({"state": state, "target": target}, cells, study)
     search, *sweep = searches_of(study)
     if study.holdout is not None:
         raise InputError("holdout: `solve` has one pair. Give many to `run_study`.")
     if sweep or len(study.precision) > 1:
         raise InputError("`solve` takes one precision and no sweep. Call it once for each.")
     described = describe(study.models[0], study)
+    check_ids(pairs, described.vocabulary, described.source.name)
     search.check(described)
     check_ranking(search, described)
     # A model in memory may have been trained since the last call, so no table of it is kept.
@@ -91,14 +93,15 @@ def solve(
     return replace(row, passes=sum(r.passes for r in rows), seconds=sum(r.seconds for r in rows))
 
 
-def _pair_of(state: str, target: str, cells: dict[str, Any], study: Study) -> Pair:
+def _pair_of(sides: dict[str, Any], cells: dict[str, Any], study: Study) -> Pairs:
     """As a table of one row, so that it is checked as a study's pairs are."""
-    row = (
-        {"target": target} if study.stateless and not state else {"state": state, "target": target}
-    )
-    for side, text in row.items():
-        if not isinstance(text, str) or not text:
-            raise InputError(f"The {side} is {text!r}. Give some text.")
+    row = {}
+    for side, given in sides.items():
+        is_ids = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
+        if (is_ids or isinstance(given, str)) and len(given):
+            row[f"{side}_ids" if is_ids else side] = given
+        elif not (side == "state" and study.stateless):
+            raise InputError(f"The {side} is {given!r}. Give some text, or a list of token ids.")
     named = NamedColumns.of(study.framing, study.goal)
     for name in named.names:
         if not find_column([*row, *cells], [name]):
@@ -111,8 +114,7 @@ def _pair_of(state: str, target: str, cells: dict[str, Any], study: Study) -> Pa
     parsed = ParsedColumns(sheet, study.framing, study.goal)
     if study.add_space:
         parsed.add_spaces()
-    (pair,) = parsed.pairs()
-    return pair
+    return parsed.pairs()
 
 
 @lru_cache(maxsize=1)
