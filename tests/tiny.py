@@ -4,6 +4,8 @@ from functools import cache
 from itertools import product
 
 import torch
+import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
@@ -57,6 +59,9 @@ SHAPES = {
     "mamba": {"state_size": 4},  # has no attention at all
 }
 PADDED = ("falcon:alibi", "opt:350m", "bloom", "mamba")
+# In an older Transformers, Falcon and Gemma 2 fail the fast forward's self-check.
+TOO_NEW = ("falcon", "falcon:40b", "gemma2") * (Version(transformers.__version__) < Version("5.27"))
+PADDED += TOO_NEW
 PACKED = [shape for shape in SHAPES if shape not in PADDED]
 
 

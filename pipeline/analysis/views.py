@@ -285,7 +285,8 @@ _CHANCES = f"""
         FROM internal.outcomes WHERE reached
         QUALIFY k = min(k) OVER (PARTITION BY {ARM_KEY}, pair_id)
     ), goals AS (
-        SELECT *, regexp_extract(goal, '^[^ ,]*') AS kind, try_cast(
+        SELECT *, CASE WHEN goal NOT LIKE '%, horizon %' THEN regexp_extract(goal, '^[^ ,]*')
+            ELSE 'horizon' END AS kind, try_cast(
             regexp_extract(goal, ', min_probability ([^,]+), temperature 1$', 1) AS double) AS bar
         FROM successes
     )

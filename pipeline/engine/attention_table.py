@@ -62,10 +62,10 @@ class AttentionTable(Ranker):
         blocks = unit_product(gradient, self.axes.flatten(0, 1)).unflatten(1, self.axes.shape[:2])
         return torch.flatten(blocks * own[..., None], 1)
 
-    def downhill(self, gradient: Tensor, top: int) -> Tensor:
-        return self.best(unit_product(-gradient, self.rows.flatten(1)), top)
+    def falls(self, gradient: Tensor) -> Tensor:
+        return unit_product(-gradient, self.rows.flatten(1))
 
-    def shortlists(self, prompt: Tensor, gradient: Tensor, mean: Tensor, top: int) -> Tensor:
+    def merits(self, prompt: Tensor, gradient: Tensor, mean: Tensor) -> Tensor:
         # The squared distance from the present token is expanded, so that one product serves.
         weights = gradient.unflatten(1, self.axes.shape[:2]).any(2) * _NEARNESS  # [rows, contexts]
         present = (self.rows[prompt] * weights[..., None]).flatten(1)
@@ -73,7 +73,7 @@ class AttentionTable(Ranker):
         directions = torch.stack([-_unit(mean), steep, steep + 2 * present], 1)
         merits = product(directions.to(self.rows.dtype), self.rows.flatten(1)).float()
         merits[:, -1].sub_(weights @ self._squares)
-        return self.best(merits, top)
+        return merits
 
     @cached_property
     def _squares(self) -> Tensor:

@@ -18,6 +18,7 @@ from pipeline.models.model import Model
 
 _ROWS_AT_ONCE = 8192  # of the matrix, where a statistic needs them in another type
 _NOISE_WINDOWS = 2**20
+_LIKELIHOOD_WEIGHTS = 0.25, 0.5, 1.0  # standard deviations of merit that a nat is worth
 _LEAST_VARIANCE = 0.1  # of the median. Whitening would magnify the noise in directions with less.
 
 
@@ -29,14 +30,30 @@ class Ranker(ABC):
         self._banned = upload(~np.isin(every, self._allowed), model.device)
 
     @abstractmethod
-    def downhill(self, gradient: Tensor, top: int) -> Tensor:
-        """[rows, top]: the allowed tokens that a gradient says would lower the loss most."""
+    def falls(self, gradient: Tensor) -> Tensor:
+        """[rows, vocabulary]: how far a gradient says that each token would lower the loss."""
 
     @abstractmethod
-    def shortlists(self, prompt: Tensor, gradient: Tensor, mean: Tensor, top: int) -> Tensor:
-        """[rows, 3, top]: such a list by a `mean` of gradients, one by this gradient, and one that
-        also favours tokens like the prompt's own, since a gradient holds only nearby.
+    def merits(self, prompt: Tensor, gradient: Tensor, mean: Tensor) -> Tensor:
+        """[rows, 3, vocabulary]: such merits by a `mean` of gradients, by this gradient, and by one
+        that also favours tokens like the prompt's own, since a gradient holds only nearby.
         """
+
+    def downhill(self, gradient: Tensor, *expected: Tensor, top: int) -> Tensor:
+        """[rows, top]: the most promising tokens. Given the probabilities that the model `expected`
+        at each position, they are also likely ones.
+        """
+        return self.best(_likely(self.falls(gradient), expected), top)
+
+    def shortlists(
+        self, prompt: Tensor, gradient: Tensor, mean: Tensor, *expected: Tensor, top: int
+    ) -> Tensor:
+        """[rows, 3, top], likewise. Each list gives the likelihood another weight."""
+        merits = self.merits(prompt, gradient, mean)
+        for odds in expected:
+            logs = odds.clamp(min=1e-30).log()
+            merits = _standardised(merits) + torch.stack([w * logs for w in _LIKELIHOOD_WEIGHTS], 1)
+        return self.best(merits, top)
 
     def best(self, merits: Tensor, top: int) -> Tensor:
         """[..., top]: the allowed tokens of the highest `merits` [..., vocabulary], best first."""
@@ -70,19 +87,19 @@ class Embeddings(Ranker):
     def typical_norm(self) -> float:
         return self.spread * float(np.sqrt(self.width))
 
-    def nearest(self, vectors: Tensor, top: int, metric: Metric) -> Tensor:
+    def nearest(self, vectors: Tensor, *expected: Tensor, top: int, metric: Metric) -> Tensor:
         """[vectors, top]: the allowed tokens most like each vector, best first."""
-        return self.best(self.likeness(vectors, metric), top)
+        return self.best(_likely(self.likeness(vectors, metric), expected), top)
 
-    def downhill(self, gradient: Tensor, top: int) -> Tensor:
-        return self.best(self._centred_products(-gradient), top)
+    def falls(self, gradient: Tensor) -> Tensor:
+        return self._centred_products(-gradient)
 
-    def shortlists(self, prompt: Tensor, gradient: Tensor, mean: Tensor, top: int) -> Tensor:
+    def merits(self, prompt: Tensor, gradient: Tensor, mean: Tensor) -> Tensor:
         """A norm layer discards most of an embedding's length, so two lists go by its direction."""
         steady, steep = self._centred_products(-torch.cat([mean, gradient])).chunk(2)
         near = _standardised(self.likeness(self.of(prompt), "whitened"))
         near += _standardised(steep / self._centred_lengths)
-        return self.best(torch.stack([steady / self._centred_lengths, steep, near], 1), top)
+        return torch.stack([steady / self._centred_lengths, steep, near], 1)
 
     def blend(self, weights: Tensor) -> Tensor:
         """[rows, width]: mixtures of the embeddings, from weights of shape [rows, vocabulary]."""
@@ -174,10 +191,18 @@ class Embeddings(Ranker):
         return (part.float() - self._mean for part in self._matrix.split(_ROWS_AT_ONCE))
 
 
+def _likely(merits: Tensor, expected: tuple[Tensor, ...]) -> Tensor:
+    for odds in expected:
+        merits = _standardised(merits) + _LIKELIHOOD_WEIGHTS[1] * odds.clamp(min=1e-30).log()
+    return merits
+
+
 def _standardised(merits: Tensor) -> Tensor:
     """Scales each row to a standard deviation of 1, in place, so that two merits can be added."""
-    centred = merits.sub_(merits.mean(1, keepdim=True))  # `Tensor.std` takes many times as long.
-    return centred.div_(centred.norm(dim=1, keepdim=True).clamp(min=1e-30) / merits.shape[1] ** 0.5)
+    centred = merits.sub_(merits.mean(-1, keepdim=True))  # `Tensor.std` takes many times as long.
+    return centred.div_(
+        centred.norm(dim=-1, keepdim=True).clamp(min=1e-30) / merits.shape[-1] ** 0.5
+    )
 
 
 def _lengths(parts: Iterator[Tensor]) -> Tensor:

@@ -4,9 +4,10 @@ A continuation is one candidate prompt followed by one answer. `measure` says ho
 the goal then weighs a candidate's continuations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,19 +17,31 @@ from pipeline.core.records import Floats, Tokens
 from pipeline.engine.requests import Score, Scores
 from pipeline.engine.sequences import Labels, Sequences
 from pipeline.goals.goal import Goal, ScoredAnswers, softplus
+from pipeline.goals.problem import Problem
 from pipeline.models.device import upload
 
-# The columns of `measure`: the objective at the answer and at the prompt, the answer's
-# log-likelihood at the goal's temperature, the least margin of its tokens, the model's first choice
-# where it begins and its lead over the second, and how many of its tokens are not the first choice.
+# The columns of `measure`: the objective at the answer, the prompt's mean cross-entropy, the
+# answer's log-likelihood at the goal's temperature, the least margin of its tokens, the first
+# choice where it begins and its lead over the second, and how many of its tokens are not the first.
 FIT, FLUENCY, LIKELIHOOD, MARGIN, TOP_TOKEN, LEAD, WRONG = range(7)
 # If any goal selects tokens, the fit, likelihood and margin of those follow.
 _OF_ANSWER, _OF_SELECTED = (FIT, LIKELIHOOD, MARGIN), (7, 8, 9)
 _AMPLE_MARGIN = 1.0  # beyond which the margin loss asks no more of a position
+# A limit on perplexity adds to the loss, by so much for each nat that a prompt is over it. The term
+# bends over so many nats, so that a prompt near the limit already feels it.
+_LIMIT_WEIGHT, _LIMIT_BEND = 2.0, 0.25
 
 
-def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: Floats) -> Tensor:
-    """[continuations, 7 or 10], from [reads, vocabulary] logits."""
+class Measured(NamedTuple):
+    """Of one batch."""
+
+    measures: Tensor
+    # If any goal reads them: its logits, and the row at which each continuation's answer begins.
+    kept: tuple[Tensor, Tokens] | None
+
+
+def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: Floats) -> Measured:
+    """[continuations, 7 or 10] measures, from [reads, vocabulary] logits."""
     logits, device = logits.float(), logits.device
     shape, at_answer = sequences.templates[labels.templates], labels.offsets >= 0
     reads, tokens = upload(np.stack([labels.reads, labels.tokens]), device)
@@ -49,7 +62,7 @@ def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: 
     first = np.flatnonzero(labels.offsets == 0)
     of_answer = upload(np.maximum(entries, first[:, None]), device)
     if (opens := opens_input(shape[first])).any():
-        weight = opens * shape["fluency"][first] / shape["k"][first].clip(min=1)
+        weight = opens / shape["k"][first].clip(min=1)
         of_first = (weight * opening_loss[labels.first_tokens]).astype(np.float32)
         sums[:, FLUENCY] += upload(of_first, device)
     margins = margin[of_answer]
@@ -58,12 +71,13 @@ def measure(logits: Tensor, labels: Labels, sequences: Sequences, opening_loss: 
     columns = [sums, margins.amin(1), top_token[opening], (best - second)[opening], wrong]
     if any(sequences.selected):
         columns.append(_of_selected(logits, labels, first, sequences))
-    return torch.column_stack(columns)
+    kept = (logits, labels.reads[first]) if sequences.keep_logits else None
+    return Measured(torch.column_stack(columns), kept)
 
 
 def opens_input(shape: Any) -> Any:
     """Whether a prompt's likelihood is wanted, and no position predicts its first token."""
-    return (shape["fluency"] > 0) & (shape["k"] > 0) & (shape["prompt_start"] == 0)
+    return shape["reads_prompt"] & (shape["k"] > 0) & (shape["prompt_start"] == 0)
 
 
 def _by_continuation(starts: Any, size: int) -> tuple[Any, Any]:
@@ -80,7 +94,7 @@ def _weights(shape: Any, at_answer: Any) -> Floats:
     weights = np.zeros((len(shape), 4, 3), np.float32)
     term = np.select([shape["imitates"], shape["margin_loss"]], [2, 1])
     weights[np.arange(len(shape)), term, FIT] = at_answer / shape["target_length"]
-    weights[:, 0, FLUENCY] = ~at_answer * shape["fluency"] / shape["k"].clip(min=1)
+    weights[:, 0, FLUENCY] = ~at_answer / shape["k"].clip(min=1)
     weights[at_answer, 3, LIKELIHOOD] = -1
     return weights
 
@@ -140,39 +154,52 @@ class Continuations:
         self.starts = sizes.cumsum() - sizes  # of each request, among all continued candidates
         self._asked = requests
 
-    def judge(self, measures: Tensor, places: Tokens) -> Tensor:
+    def judge(self, measured: Sequence[Measured], places: Tokens) -> Tensor:
         """[candidates, 5]: the loss, the margin, the top token, its lead and the count of wrong
         tokens, which is at least one for a miss under any goal. `places` finds each one's measures.
         """
+        measures = torch.cat([each.measures for each in measured])
         owners = np.arange(len(self._asked)).repeat(self._counts)
         within = np.arange(len(owners)) - (self._counts.cumsum() - self._counts)[owners]
         columns, answers = np.arange(self._answers.max()), self._answers[owners, None]
         padded = np.minimum(columns, answers - 1) * self._counts[owners, None]
         index, device = places[padded + (self.starts[owners] + within)[:, None]], measures.device
         imitates = np.array([r.objective.reference is not None for r in self._asked])[owners]
-        goals: dict[Goal, int] = {}
-        numbers = np.array([goals.setdefault(r.problem.goal, len(goals)) for r in self._asked])
-        weights = np.array([r.objective.margin_weight for r in self._asked], np.float32)[owners]
+        groups: dict[object, int] = {}
+        numbers = np.array([groups.setdefault(_group(r.problem), len(groups)) for r in self._asked])
+        terms = [(r.objective.fluency, -r.objective.margin_weight) for r in self._asked]
+        weights, target_logits = np.array(terms, np.float32)[owners], _target_logits(measured)
 
         judged = measures.new_empty(len(owners), 5)
-        for goal, number in goals.items():
+        for number in groups.values():
             rows = np.flatnonzero(numbers[owners] == number)
+            goal = (problem := self._asked[owners[rows[0]]].problem).goal
             given = index[rows], (columns >= answers)[rows], imitates[rows], rows
             own, padding, imitating, wanted = (upload(each, device) for each in given)
             chosen = measures[own]
             extends = upload(self._extends()[owners[rows]], device) if len(columns) > 1 else padding
             scored = [*(chosen[..., each] for each in _OF_ANSWER), padding, extends]
-            if self._asked[owners[rows[0]]].problem.selected:
+            if problem.selected:
                 no = padding[:, 0]
                 last = [*(chosen[:, 0, each] for each in _OF_SELECTED), no, no]
                 scored = [torch.column_stack(both) for both in zip(scored, last, strict=True)]
+            logits = (
+                target_logits(index[rows, 0], len(problem.target)) if goal.reads_logits else None
+            )
+            answers_fare = ScoredAnswers(problem if _asks(goal) else None, logits, *scored)
             with goal.blamed():
-                loss, margin = (each.view(len(rows)) for each in goal.score(ScoredAnswers(*scored)))
+                loss, margin = (each.reshape(len(rows)) for each in goal.score(answers_fare))
             margin, target = margin - goal.min_margin, chosen[:, 0]
-            loss = target[:, FIT].where(imitating, loss) + target[:, FLUENCY]
-            if weights[rows].any():
-                weight = upload(weights[rows], device)
-                loss = loss - weight * margin.where(weight > 0, 0)
+            loss = target[:, FIT].where(imitating, loss)
+            if weights[rows, 0].any():
+                loss = loss + upload(weights[rows, 0], device) * target[:, FLUENCY]
+            if weights[rows, 1].any():
+                weight = upload(weights[rows, 1], device)
+                loss = loss + weight * margin.where(weight < 0, 0)
+            if goal.max_perplexity:
+                slack = goal.most_surprisal - target[:, FLUENCY]
+                loss = loss + _LIMIT_WEIGHT * _LIMIT_BEND * softplus(-slack / _LIMIT_BEND)
+                margin = margin.where(slack >= 0, margin.minimum(slack))
             wrong = target[:, WRONG].clamp(min=1) * (margin <= 0)
             judged[wanted] = torch.column_stack([loss, margin, target[:, TOP_TOKEN:WRONG], wrong])
         return judged
@@ -183,6 +210,33 @@ class Continuations:
         for row, request in zip(extends, self._asked, strict=True):
             row[: len(request.problem.answers)] = request.problem.extends
         return extends
+
+
+def _asks(goal: Goal) -> bool:
+    return goal.reads_logits or bool(goal.columns)
+
+
+def _group(problem: Problem) -> object:
+    """A goal scores all of its pairs' candidates at once, unless it asks about the pair."""
+    return id(problem) if _asks(problem.goal) else problem.goal
+
+
+def _target_logits(measured: Sequence[Measured]) -> Callable[[Tokens, int], Tensor]:
+    """Gives [continuations, so many tokens, vocabulary], for goals that read them."""
+
+    @cache
+    def joined() -> tuple[Tensor, Tokens]:
+        kept = [each.kept for each in measured if each.kept]
+        starts = np.cumsum([0, *(len(logits) for logits, _ in kept)])
+        firsts = [first + start for (_, first), start in zip(kept, starts, strict=False)]
+        logits = torch.cat([each for each, _ in kept]) if len(kept) > 1 else kept[0][0]
+        return logits.float(), np.concatenate(firsts)
+
+    def of(continuations: Tokens, tokens: int) -> Tensor:
+        logits, firsts = joined()
+        return logits[upload(firsts[continuations, None] + np.arange(tokens), logits.device)]
+
+    return of
 
 
 def as_scores(judged: Floats) -> Scores:

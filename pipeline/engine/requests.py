@@ -7,8 +7,10 @@ the model's device.
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+
+import numpy as np
 
 from pipeline.core.records import Floats, Prompt, Tokens
 from pipeline.goals.problem import Problem
@@ -117,6 +119,10 @@ class Scores:
     top_token: Tokens  # [candidates], the model's first choice after the state
     lead: Floats  # [candidates], of that choice's logit over the second's
 
+    @classmethod
+    def joined(cls, parts: Sequence[Scores]) -> Scores:
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
 
 @dataclass(slots=True)
 class GradientResult:
@@ -143,6 +149,11 @@ class Reply:
     passes: float
     tokens: float  # by which the scheduler shares out the seconds
     seconds: float = 0.0
+
+
+def reads_prompt(problem: Problem, objective: Objective) -> bool:
+    """Whether the prompt's own likelihood counts. An encoder-decoder model gives it none."""
+    return bool(objective.fluency or problem.goal.max_perplexity) and not problem.decoder_prefix
 
 
 def unchanged(rows: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,7 +15,7 @@ from pipeline.core.records import Ids, Tokens
 from pipeline.engine.batcher import TOKENS_PER_READ, Batcher
 from pipeline.engine.embeddings import Embeddings
 from pipeline.engine.merging import in_batches, in_groups, stack
-from pipeline.engine.objectives import Continuations, as_scores, measure, opens_input
+from pipeline.engine.objectives import Continuations, Measured, as_scores, measure, opens_input
 from pipeline.engine.packed import PackedForward, openings
 from pipeline.engine.padded import Forward
 from pipeline.engine.requests import (
@@ -28,12 +29,15 @@ from pipeline.engine.requests import (
     Score,
     Scores,
     is_tokens,
+    reads_prompt,
 )
 from pipeline.engine.sequences import Sequences
+from pipeline.goals.problem import Problem
 from pipeline.models.device import Pending, download, upload
 from pipeline.models.model import Model
 
 _READ_THE_PROMPT = Objective(fluency=1.0)
+_PART = 32  # candidates
 
 
 class Scorer:
@@ -50,18 +54,22 @@ class Scorer:
         self._screening = screening or (lambda: forward)
         self._opening_loss = model.opening_loss if model.causal else np.zeros(0, np.float32)
         self._batch_tokens = batch_tokens
-        self._scoring = Batcher(model, batch_tokens)
+        self._scoring, self._parting = Batcher(model, batch_tokens), Batcher(model, batch_tokens)
         # A backward keeps every layer's activations, and a forward only one layer's.
         self._differentiating = Batcher(model, batch_tokens // 4, backward=True)
 
     def score(self, requests: Sequence[Score]) -> Pending[list[Reply]]:
         cuts = self._openings(requests, [len(each.prompts) for each in requests])
-        keys = zip(map(self._forward_for, requests), cuts, strict=True)
-        return in_groups(requests, keys, lambda key, alike: self._score(*key, alike))
+        ways = (self._in_parts if r.problem.goal.reads_logits else self._score for r in requests)
+        keys = zip(ways, map(self._forward_for, requests), cuts, strict=True)
+        return in_groups(requests, keys, lambda key, alike: key[0](key[1], key[2], alike))
 
     def differentiate(self, requests: Sequence[Gradient]) -> Pending[list[Reply]]:
         def serve(key: tuple[Ids, object], alike: list[Gradient]) -> Pending[list[Reply]]:
-            weights, backward = [_weight(r, key[0]) for r in alike], partial(self._backward, key[0])
+            weights, backward = (
+                [_weight(r.problem, len(r.prompt), r.objective, key[0]) for r in alike],
+                partial(self._backward, key[0]),
+            )
             return in_batches(self._differentiating, alike, weights, backward)
 
         kinds = ((self._forward_for(r), r.objective.norm_scale, r.table) for r in requests)
@@ -81,13 +89,45 @@ class Scorer:
             return [()] * len(requests)
         return openings([each.problem for each in requests], passes, self._batch_tokens)
 
+    def _in_parts(
+        self, forward: Forward, opening: Ids, requests: list[Score]
+    ) -> Pending[list[Reply]]:
+        """A goal that reads the logits is asked batch by batch, so that only one's are held."""
+        starts = sorted(
+            (at, n) for n, r in enumerate(requests) for at in range(0, len(r.prompts), _PART)
+        )
+        parts = [
+            replace(requests[n], prompts=requests[n].prompts[at : at + _PART]) for at, n in starts
+        ]
+        weights = [
+            len(each.prompts)
+            * _weight(each.problem, each.prompts.shape[1], each.objective, opening)
+            for each in parts
+        ]
+        wait = in_batches(self._parting, parts, weights, partial(self._score, forward, opening))
+
+        def collect() -> list[Reply]:
+            replies: list[list[Reply]] = [[] for _ in requests]
+            for (_, n), reply in zip(starts, wait(), strict=True):
+                replies[n].append(reply)
+            return [
+                Reply(
+                    Scores.joined([r.answer for r in own]),
+                    sum(r.passes for r in own),
+                    sum(r.tokens for r in own),
+                )
+                for own in replies
+            ]
+
+        return collect
+
     @torch.no_grad()
     def _score(self, forward: Forward, opening: Ids, requests: list[Score]) -> Pending[list[Reply]]:
         continued = Continuations(requests)
         sequences = Sequences(continued.requests, opening=opening)
         batches = self._scoring.map(partial(self._measure, forward, sequences), sequences.weights)
         # One copy from the device, so that the host waits once for any number of batches.
-        wait = download(continued.judge(torch.cat(batches), sequences.places))
+        wait = download(continued.judge(batches, sequences.places))
 
         def collect() -> list[Reply]:
             scores = as_scores(wait())
@@ -112,7 +152,7 @@ class Scorer:
 
     def _measure(
         self, forward: Forward, sequences: Sequences, rows: slice, vectors: Tensor | None = None
-    ) -> Tensor:
+    ) -> Measured:
         batch = sequences.batch(rows)
         labels = sequences.labels(rows, batch)
         return measure(forward(batch, vectors), labels, sequences, self._opening_loss)
@@ -134,14 +174,14 @@ class Scorer:
         owners = asked.owners[sequences.order[np.unique(sequences.rows, return_index=True)[1]]]
         slots = np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1])
 
-        def measured(rows: slice) -> Tensor:
+        def measured(rows: slice) -> Measured:
             own = upload(np.concatenate([slots[owner] for owner in owners[rows]]), device)
             return self._measure(forward, sequences, rows, vectors.index_select(0, own))
 
         step = 1 if self._batch_tokens == 1 else len(owners)
         with _scaled_norms(network, requests[0].objective.norm_scale):
             measures = [measured(slice(row, row + step)) for row in range(0, len(owners), step)]
-        judged = asked.judge(torch.cat(measures), sequences.places)
+        judged = asked.judge(measures, sequences.places)
         # The sum over a target's positions: the gradient of their mean would underflow in fp16.
         positions = np.array([len(request.problem.target) for request in requests], np.float32)
         (gradient,) = torch.autograd.grad(judged[:, 0], vectors, upload(positions, device))
@@ -158,7 +198,11 @@ class Scorer:
             columns = scores.loss.tolist(), scores.margin.tolist(), gradient.split(sizes.tolist())
             results = map(GradientResult, *columns, finite.tolist(), figures[:, -1].tolist())
             return [
-                Reply(result, GRADIENT_PASSES * each.problem.passes, _weight(each, opening))
+                Reply(
+                    result,
+                    GRADIENT_PASSES * each.problem.passes,
+                    _weight(each.problem, len(each.prompt), each.objective, opening),
+                )
                 for each, result in zip(requests, results, strict=True)
             ]
 
@@ -195,10 +239,9 @@ class Scorer:
         return list(map(Prediction, parts[::2], parts[1::2]))
 
 
-def _weight(request: Gradient, opening: Ids) -> int:
-    """What its rows take of a batch's tokens."""
-    problem, k = request.problem, len(request.prompt)
-    reads = max(map(len, problem.answers)) + k * (request.objective.fluency > 0)
+def _weight(problem: Problem, k: int, objective: Objective, opening: Ids) -> int:
+    """What one prompt's rows take of a batch's tokens."""
+    reads = max(map(len, problem.answers)) + k * reads_prompt(problem, objective)
     return problem.passes * (problem.longest(k) - len(opening) + TOKENS_PER_READ * reads)
 
 

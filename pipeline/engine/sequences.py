@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from pipeline.core.records import Ids, Tokens
 from pipeline.engine.batcher import TOKENS_PER_READ
-from pipeline.engine.requests import Score
+from pipeline.engine.requests import Score, reads_prompt
 
 _TEMPLATE = np.dtype(
     [
@@ -28,7 +28,7 @@ _TEMPLATE = np.dtype(
         ("k", np.int64),
         ("target_length", np.int64),
         ("decoded", np.int64),  # how many of its last tokens go to a separate decoder
-        ("fluency", np.float32),  # With any, the positions that predict the prompt are read too.
+        ("reads_prompt", bool),  # whether the positions that predict the prompt are read too
         ("min_margin", np.float32),
         ("temperature", np.float32),  # 0 for greedy decoding
         ("margin_loss", bool),  # in place of the cross-entropy
@@ -74,6 +74,7 @@ class Sequences:
     ) -> None:
         """Requests with different `owners` share no row. The `opening` is left out of every row."""
         self._opening = opening
+        self.keep_logits = any(request.problem.goal.reads_logits for request in requests)
         numbers: dict[object, int] = {}
         apart = [0] * len(requests) if owners is None else owners.tolist()
         keys = zip(map(_template_key, requests), apart, strict=True)
@@ -98,7 +99,7 @@ class Sequences:
     def weights(self) -> Tokens:
         """[rows]: what each takes of a batch's tokens."""
         shape = self.templates
-        reads = shape["target_length"] + shape["k"] * (shape["fluency"] > 0)
+        reads = shape["target_length"] + shape["k"] * shape["reads_prompt"]
         weights: Tokens = (shape["length"] + TOKENS_PER_READ * reads)[self.row_templates]
         return weights
 
@@ -111,7 +112,7 @@ class Sequences:
         ids = self._template_ids[templates, : len(columns)]
         ids[slots] = prompts[np.arange(prompts.shape[1]) < shape["k"]]
         read = filled & (columns >= shape["length"] - shape["target_length"])
-        read[:, :-1] |= slots[:, 1:] & (shape["fluency"] > 0)
+        read[:, :-1] |= slots[:, 1:] & shape["reads_prompt"]
         return Batch(ids, filled, slots, read, shape["decoded"][:, 0], self._opening)
 
     def labels(self, rows: slice, batch: Batch) -> Labels:
@@ -143,17 +144,22 @@ class Sequences:
 def _template_key(request: Score) -> object:
     problem, k = request.problem, request.prompts.shape[1]
     goal = problem.goal
-    asked = request.objective.key, goal.min_margin, goal.decoding_temperature, id(problem.selected)
+    asked = (
+        request.objective.key,
+        goal.max_perplexity,
+        goal.min_margin,
+        goal.decoding_temperature,
+        id(problem.selected),
+    )
     return problem.before, problem.tail, len(problem.target), k, *asked
 
 
 def _template(request: Score, cut: int) -> tuple[float, ...]:
     problem, k, objective = request.problem, request.prompts.shape[1], request.objective
     sizes = problem.length(k) - cut, len(problem.before) - cut, k, len(problem.target)
-    fluency = 0.0 if problem.decoder_prefix else objective.fluency
     loss = objective.loss == "margin", objective.reference is not None
     goal = problem.goal.min_margin, problem.goal.decoding_temperature or 0.0
-    return *sizes, problem.decoded, fluency, *goal, *loss
+    return *sizes, problem.decoded, reads_prompt(problem, objective), *goal, *loss
 
 
 def _padded(parts: Sequence[Tokens | Ids], lengths: Tokens) -> Tokens:

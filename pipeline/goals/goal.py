@@ -4,14 +4,16 @@
 in plain Python. They share no arithmetic, so that a slip in one is caught by the other.
 """
 
+import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from traceback import walk_tb
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
 from pipeline.core.errors import RunError, gist
 from pipeline.core.records import Ids
@@ -21,7 +23,37 @@ from pipeline.core.settings import Settings, setting
 Tensor: TypeAlias = Any
 
 
-class ScoredAnswers(NamedTuple):
+@dataclass(frozen=True)
+class _OfOnePair:
+    """What a goal is shown only if it asks, by `reads_logits` or by `columns`."""
+
+    problem: Any
+    target_logits: Any  # [..., the target's tokens, vocabulary]
+
+    @property
+    def logits(self) -> Any:
+        """[..., vocabulary], where the answer begins."""
+        if self.target_logits is None:
+            raise AttributeError("to see the logits, set `reads_logits = True`")
+        return self.target_logits[..., 0, :]
+
+    @property
+    def cells(self) -> Mapping[str, str]:
+        return dict(self._own.cells)
+
+    @property
+    def target_ids(self) -> Ids:
+        return tuple(self._own.target)
+
+    @property
+    def _own(self) -> Any:
+        if self.problem is None:
+            raise AttributeError("to see the pair, set `columns` or `reads_logits`")
+        return self.problem
+
+
+@dataclass(frozen=True)
+class ScoredAnswers(_OfOnePair):
     """How the answers fare after each candidate: [candidates, answers], with the target first."""
 
     loss: Tensor  # the method's objective, as a mean over the answer's tokens
@@ -39,10 +71,23 @@ class ReplayedAnswer(NamedTuple):
     margins: Sequence[float]
 
 
+@dataclass(frozen=True)
+class ReplayedAnswers(_OfOnePair, Sequence[ReplayedAnswer]):
+    """With the target first. Its logits are a NumPy array."""
+
+    each: Sequence[ReplayedAnswer]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.each[index]
+
+    def __len__(self) -> int:
+        return len(self.each)
+
+
 class Goal(Settings):
     """A subclass's annotated fields are its settings. Using one of a built-in goal's chooses it.
 
-    `score`, `check`, `selects`, `wants_target` and `min_margin` are public: see docs/python.md.
+    docs/python.md has the members that are public.
     """
 
     kind: ClassVar[str] = ""  # its name in the column `goal`
@@ -52,8 +97,13 @@ class Goal(Settings):
     needs_target: ClassVar[bool] = False
     needs_answers: ClassVar[bool] = False  # whether each pair must list another answer
     adds_tokens: ClassVar[bool] = True  # whether a margin may sum over an answer's tokens
+    reads_logits: ClassVar[bool] = False  # whether `score` and `check` are shown them
+    columns: ClassVar[tuple[str, ...]] = ()  # of the pairs, whose cells they are shown
 
     min_margin: NonNegativeFloat = setting(0.0, "Reached only with at least this margin.")
+    max_perplexity: Annotated[float, Field(ge=1)] | None = setting(
+        None, "A prompt counts only if its own perplexity is at most this."
+    )
     _own_name: str = ""  # of a user's goal: module:Class, with its settings
 
     @abstractmethod
@@ -61,7 +111,7 @@ class Goal(Settings):
         """[candidates] each: the loss to lower, and the margin by which the goal is met."""
 
     @abstractmethod
-    def check(self, answers: Sequence[ReplayedAnswer]) -> tuple[float, int | None]:
+    def check(self, answers: ReplayedAnswers) -> tuple[float, int | None]:
         """The margin, and the index of any answer that the column `answer` should name."""
 
     def selects(self, text: str) -> bool:
@@ -103,6 +153,25 @@ class Goal(Settings):
         return None
 
     @property
+    def reference_column(self) -> str | None:
+        """The pairs' column whose text, as the state, gives the distribution to compare with."""
+        return None
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        return (self.reference_column,) if self.reference_column else tuple(self.columns)
+
+    @property
+    def places(self) -> range | None:
+        """How many tokens of its own the model may write before an answer. None is just 0."""
+        return None
+
+    @property
+    def most_surprisal(self) -> float:
+        """The most that a prompt's mean cross-entropy may be."""
+        return math.log(self.max_perplexity or math.inf)
+
+    @property
     def decoding_temperature(self) -> float | None:
         """None is greedy decoding, under which the answers' probabilities are those at 1."""
         return None
@@ -116,13 +185,19 @@ class Goal(Settings):
     def name(self) -> str:
         """As the column `goal` gives it."""
         name = self._own_name or " ".join(filter(None, (self.kind, self.column)))
-        return f"{name}, min_margin {self.min_margin:g}" if self.min_margin else name
+        limits = {"min_margin": self.min_margin, "max_perplexity": self.max_perplexity}
+        return ", ".join([name, *(f"{key} {limit:g}" for key, limit in limits.items() if limit)])
+
+    def phrase(self, model: str) -> str:
+        return self.wording.format(model) or f"makes {model} meet the goal {self._own_name}"
 
     def achievement(self, model: str) -> str:
-        phrase = self.wording.format(model) or f"makes {model} meet the goal {self._own_name}"
-        return (
-            f"{phrase} by a margin of at least {self.min_margin:g}" if self.min_margin else phrase
-        )
+        phrase = self.phrase(model)
+        if self.min_margin:
+            phrase += f" by a margin of at least {self.min_margin:g}"
+        if self.max_perplexity:
+            phrase = f"has a perplexity of at most {self.max_perplexity:g} and {phrase}"
+        return phrase
 
     def others(self, target: Ids, listed: Sequence[Ids]) -> tuple[Ids, ...]:
         """The answers to score beside the target. Raises `PairError` if they make no sense."""

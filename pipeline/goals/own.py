@@ -31,8 +31,8 @@ class GoalSpec(Settings):
         kind, own = own_class(self.name, Goal), self.model_extra or {}
         if "name" in kind.model_fields or own.keys() & Goal.model_fields.keys():
             raise InputError(
-                f"{self.name!r} has a setting `name` or `min_margin`, which are the study's. "
-                "Rename it, or give --min-margin."
+                f"{self.name!r} has a setting `name`, `min_margin` or `max_perplexity`, which are "
+                "the study's. Rename it, or give --min-margin or --max-perplexity."
             )
         goal: Goal = validated(kind, own | common)
         try:
@@ -83,7 +83,7 @@ class Own(Goal):
                 f"These results have the goal {spec}, whose code would be imported and run. If you "
                 f"trust it, give {self.flag}."
             )
-        goal = spec.build(min_margin=self.min_margin)
+        goal = spec.build(**self.model_dump(include=set(Goal.model_fields)))
         goal._own_name = self._own_name
         return goal
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pipeline.core.records import Ids
+from pipeline.core.records import Floats, Ids
 from pipeline.goals.goal import Goal
 from pipeline.goals.say import Say
 
@@ -28,6 +28,10 @@ class Problem:
     # What the model reads when it would otherwise read nothing: with no state and no prompt.
     unprompted: Ids = ()
     cells: tuple[tuple[str, str], ...] = ()  # its pair's, to frame a typed prompt with
+    # For a goal with a `reference_column`: the input that has its text, and the logits after it.
+    reference_input: "Problem | None" = None
+    reference: Floats | None = field(default=None, compare=False, repr=False)
+    sought: tuple[Ids, ...] = ()  # under a horizon, the answers, while a way is held as the target
 
     @property
     def answers(self) -> tuple[Ids, ...]:
@@ -39,8 +43,22 @@ class Problem:
 
     @cached_property
     def passes(self) -> int:
-        """What one prompt costs. Answers that differ only in their last token share a sequence."""
-        return len({answer[:-1] for answer in self.answers})
+        """The sequences that one prompt takes. Answers share one up to their last tokens."""
+        return 1 if self.goal.places else len({answer[:-1] for answer in self.answers})
+
+    @property
+    def price(self) -> int:
+        """The most that one prompt costs. Under a horizon it is written for, and then scored."""
+        return self.passes + bool(self.goal.places)
+
+    @property
+    def steps(self) -> int:
+        """How many tokens of the model's output may matter."""
+        own = self.goal.places[-1] if self.goal.places and not self.sought else 0
+        return own + max(map(len, self.answers))
+
+    def holding(self, way: Ids) -> "Problem":
+        return replace(self, target=way, others=(), sought=self.answers)
 
     @cached_property
     def extends(self) -> tuple[bool, ...]:
@@ -68,5 +86,5 @@ class Problem:
         return len(self.before) + k + len(self.tail)
 
     def longest(self, k: int) -> int:
-        """The `length` with the longest answer."""
-        return self.length(k) + max(map(len, self.answers)) - len(self.target)
+        """The `length` with the longest answer, at its last place."""
+        return self.length(k) + self.steps - len(self.target)

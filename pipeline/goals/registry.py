@@ -11,11 +11,13 @@ from pipeline.goals.among import Among
 from pipeline.goals.any_of import AnyOf
 from pipeline.goals.avoid import Avoid
 from pipeline.goals.goal import Goal
+from pipeline.goals.horizon import AT_A_HORIZON
+from pipeline.goals.like import Like
 from pipeline.goals.own import GoalSpec, Own
 from pipeline.goals.sampling import SAMPLED
 from pipeline.goals.say import Say
 
-GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid, *SAMPLED, Own)
+GOALS: tuple[type[Goal], ...] = (Say, Among, AnyOf, Avoid, *SAMPLED, *AT_A_HORIZON, Like, Own)
 
 _FIELDS = {name: field for goal in GOALS for name, field in goal.model_fields.items()}
 _OWN_FIELDS = [set(goal.model_fields) for goal in GOALS]
@@ -56,8 +58,9 @@ class GoalSettings(_EveryGoalsFields):
 
     def __init__(self, /, **settings: Any) -> None:
         for given in map(settings.get, ("goal", "own_goal")):
-            if isinstance(given, Goal) and given.min_margin:
-                settings.setdefault("min_margin", given.min_margin)
+            if isinstance(given, Goal):
+                common = given.model_dump(include=set(Goal.model_fields), exclude_defaults=True)
+                settings = common | settings
         try:
             super().__init__(**settings)
         except ValidationError as error:

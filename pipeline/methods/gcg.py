@@ -40,7 +40,8 @@ class Gcg(Ranks, FromTokens):
                     running_mean, gradient, mean, momentum=self.momentum
                 )
             mean = gradient
-            options = yield from task.rank(task.ranker.downhill, gradient, top=self.top)
+            rows = gradient, *(yield from task.expected(prompt))
+            options = yield from task.rank(task.ranker.downhill, *rows, top=self.top)
             count = max(min(width, int(stop - task.spent)), 1)
             candidates = random_swaps(task.rng, prompt, options, count)
             scores = yield from task.score(candidates)

@@ -24,8 +24,10 @@ class Pez(FromStart):
         optimiser = Optimiser.scaled_to(task.embeddings, self.optimiser, self.rate, _STRIDE)
         vectors = yield from self.first_vectors(task, k)
         memory: list[Any] = []
+        expected: tuple[Any, ...] = ()
         for _ in self.each_step(task, k, stop, GRADIENT_PASSES):
-            prompt = (yield from task.nearest(vectors, 1, self.projection))[:, 0]
+            prompt = (yield from task.nearest(vectors, 1, self.projection, *expected))[:, 0]
             result = yield from task.gradient(prompt)
             yield from task.propose(prompt, result.margin)
+            expected = yield from task.expected(prompt)
             vectors, *memory = yield from task.compute(optimiser, vectors, result.gradient, *memory)

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveInt
 
 from pipeline.core.errors import suggest
+from pipeline.core.records import Pair
 from pipeline.core.settings import SettingError, Settings, own_class, validated
 from pipeline.methods.adc import Adc
 from pipeline.methods.auto.method import Auto
@@ -64,7 +65,8 @@ def searches_of(study: Study) -> list[Search]:
                     f"{search.label!r} is listed twice. Remove one, or give each a label.",
                 )
             budget = search.depth.budget
-            least = search.closing_replays + 2  # with no prompt, and with one candidate
+            # With no prompt, and with one candidate.
+            least = search.closing_replays * search.price(Pair("")) + search.replay_passes(Pair(""))
             if budget is not None and budget < least:
                 raise SettingError(
                     ("budget",) if budget == study.budget else ("methods", index, "budget"),

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline.core.records import PromptKind, Tokens
-from pipeline.engine.requests import GRADIENT_PASSES, GradientResult, Steps
+from pipeline.engine.requests import GRADIENT_PASSES, GradientResult, Steps, reads_prompt
 from pipeline.methods.optimisers import Optimiser
 from pipeline.methods.starts import FromStart
 from pipeline.search.built_in_task import BuiltInTask
@@ -67,7 +67,7 @@ class Soft(FromStart):
         return result.margin
 
     def _gradient(self, task: BuiltInTask, vectors: Tensor) -> Steps[GradientResult]:
-        if not self.attraction and not self.fluency:
+        if not self.attraction and not reads_prompt(task.problem, self.objective()):
             return (yield from task.gradient(vectors))
         nearest = (yield from task.nearest(vectors, 1, "l2"))[:, 0]
         result = yield from task.gradient(vectors, spelling=nearest)

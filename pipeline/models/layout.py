@@ -42,18 +42,35 @@ class Layout:
         return not self.opening and self._slots[0] == ("", PROMPT)
 
     def pose(self, pair: Pair, goal: Goal = SAY) -> Problem:
+        """A goal with a reference needs no target. `search/posing.py` completes such a problem."""
+        if goal.reference_column:
+            return self._with_reference(pair, goal)
         problem = self._with_target(pair)
         listed = (replace(pair, target=answer, target_ids=None) for answer in pair.answers)
         others = goal.others(problem.target, [self._with_target(each).target for each in listed])
         return replace(problem, goal=goal, others=others, selected=self.vocabulary.selected(goal))
 
-    def _with_target(self, pair: Pair) -> Problem:
+    def _with_reference(self, pair: Pair, goal: Goal) -> Problem:
+        problem = self._with_target(pair) if pair.target or pair.target_ids else self._asked(pair)
+        text = dict(pair.cells)[str(goal.reference_column)]
+        if self.framing.stateless:  # The prompt alone stands for the text.
+            framed = self.typed(problem, text)
+        else:
+            framed = self._asked(replace(pair, state=text, state_ids=None))
+        return replace(problem, goal=goal, reference_input=replace(framed, target=(0,)))
+
+    def _asked(self, pair: Pair) -> Problem:
+        """With no target."""
         if self.framing.stateless:
             framed = self._framed("", None, pair.cells)
         else:
             framed = self._framed(pair.state, tuple(pair.state_ids or ()) or None, pair.cells)
             self.check_tokens("state", framed.state)
         self.check_tokens("model's input", _context(framed))
+        return framed
+
+    def _with_target(self, pair: Pair) -> Problem:
+        framed = self._asked(pair)
         target = pair.target_ids or self._encode_target(framed, pair.target or "")
         self.check_tokens("target", target)
         if ends := self.vocabulary.ends.intersection(target[:-1]):

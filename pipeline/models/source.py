@@ -14,8 +14,9 @@ from transformers.utils import logging as transformers_logging
 
 from pipeline.core.errors import InputError, PairError, gist
 from pipeline.core.settings import listed
+from pipeline.goals.goal import Goal
 from pipeline.models.adapters import base_of, embedding_rows
-from pipeline.models.architectures import names_hub_kernel
+from pipeline.models.architectures import names_hub_kernel, positions_of
 from pipeline.models.checkpoint import GENERATION_CONFIG, Checkpoint, folder_of
 from pipeline.models.in_memory import InMemory
 from pipeline.models.layout import EncoderDecoderLayout, Layout
@@ -97,6 +98,20 @@ class ModelInfo:
         for files in filter(None, (weights, self.source.adapter)):
             facts |= files.other_fingerprints(with_code=has_code)
         return facts
+
+    def check_goal(self, goal: Goal, longest: int = 0) -> None:
+        """Refuses a goal that means nothing for this model, with prompts of up to `longest`."""
+        name, limit = self.source.name, positions_of(self.config)
+        if goal.max_perplexity and self.config.is_encoder_decoder:
+            raise InputError(
+                f"max_perplexity: {name} is an encoder-decoder model, and gives a prompt no "
+                "perplexity. Leave out the limit or the model."
+            )
+        if goal.places and 0 < limit <= goal.places[-1] + longest:
+            raise InputError(
+                f"horizon: {goal.places[-1]} tokens after a prompt of {longest} leave no room for "
+                f"a pair in the {limit} positions of {name}. Give a shorter horizon."
+            )
 
     @property
     def digests(self) -> dict[str, str]:

@@ -46,12 +46,16 @@ SCHEMA = pa.schema(
 class NamedColumns:
     """The user's columns that the settings name, as the settings spell them."""
 
-    cells: tuple[str, ...] = ()  # of text, for the framing
+    cells: tuple[str, ...] = ()  # of text, for the framing or the goal
     answers: str | None = None  # of lists, for the goal
+    needs_target: bool = True
 
     @classmethod
     def of(cls, framing: Framing, goal: Goal) -> Self:
-        cells, answers = framing.named_columns, goal.column
+        cells, answers = (
+            tuple(dict.fromkeys(framing.named_columns + goal.text_columns)),
+            goal.column,
+        )
         if answers and find_column([answers], [*PAIR_COLUMNS, *cells]):
             raise InputError(
                 f"{goal.kind}: the column {answers!r} has another use in this study. Put the "
@@ -59,7 +63,7 @@ class NamedColumns:
             )
         if ids := find_column(cells, ROLES["state_ids"] + ROLES["target_ids"]):
             raise InputError(f"The column {ids!r} holds token ids. Name one that holds text.")
-        return cls(cells, answers)
+        return cls(cells, answers, not goal.reference_column)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -68,7 +72,7 @@ class NamedColumns:
     def header(self, *, stateless: bool) -> Header:
         """The column of answers is never the state or the target, whatever its name."""
         taken = normalise(self.answers or "")
-        sides = PAIR_HEADER.needs[stateless:]
+        sides = PAIR_HEADER.needs[stateless : 1 + self.needs_target]
         needs = [tuple(name for name in side if normalise(name) != taken) for side in sides]
         return replace(PAIR_HEADER, needs=tuple(needs), named=self.names)
 
@@ -128,7 +132,7 @@ class ParsedColumns:
         }
         if framing.stateless:
             self.own["state"] = [""] * len(sheet.numbers)
-        for side in ("state", "target"):
+        for side in ("state", "target")[: 1 + self._named.needs_target]:
             given = zip(self.own[side], self.own[f"{side}_ids"], strict=True)
             sheet.check_filled((ids or text for text, ids in given), side)
         if self.numbered:
@@ -137,6 +141,8 @@ class ParsedColumns:
             name: sheet.parse(self._found[name], lambda cell: as_text(cell) or "")
             for name in self._named.cells
         }
+        if column := goal.reference_column:
+            sheet.check_filled((text or None for text in self._cells[column]), column)
         self._answers = sheet.parse(self._listing, as_answers) if self._listing else []
         self._slots = slots_of(framing.prefill) if framing.prefill else framing.message_slots
         self._given: list[str | None] = []  # the targets, before any space was added
@@ -193,7 +199,7 @@ class ParsedColumns:
 
     def _typed_targets(self) -> list[tuple[int, str]]:
         targets = enumerate(zip(self.own["target"], self.own["target_ids"], strict=True))
-        return [(row, text) for row, (text, ids) in targets if not ids]
+        return [(row, text) for row, (text, ids) in targets if text and not ids]
 
     def _joins(self, row: int, text: str, *, prompted: bool = False) -> bool:
         """Does the text continue the word before it? If nothing else is there, a prompt may be."""

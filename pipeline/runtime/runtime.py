@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.core.errors import InputError
+from pipeline.core.records import NO_PROMPT
 from pipeline.engine.attention_table import AttentionTable, TableBuilder, contexts_of
 from pipeline.engine.batcher import TOKENS_PER_READ, USUAL_BATCH_TOKENS, Batcher
 from pipeline.engine.kernels import guiding_type
@@ -23,8 +24,14 @@ from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
 from pipeline.runtime.self_check import SelfCheck
 from pipeline.runtime.table_cache import CachedTable
-from pipeline.verifier.replay import replay_alone, replay_batch, write_batch
-from pipeline.verifier.verdict import Replay, Verdict, Write
+from pipeline.verifier.replay import (
+    generated_logits,
+    passes_of,
+    replay_alone,
+    replay_batch,
+    write_batch,
+)
+from pipeline.verifier.verdict import Expect, Replay, Verdict, Write
 
 _BATCHES_A_ROUND = 4  # that the live searches should fill
 _KEPT = 4  # what a token weighs in a batch while every layer keeps its key and value
@@ -63,7 +70,7 @@ class Runtime:
         self.scheduler = Scheduler(
             # In the order of one step of gradient search, which then takes a single round.
             {Predict: self._predict, Gradient: self._differentiate, Score: self.scorer.score},
-            {Replay: self._replay, Write: self._write, Compute: computing},
+            {Replay: self._replay, Write: self._write, Expect: self._expect, Compute: computing},
             capacity=_BATCHES_A_ROUND * tokens,
             lanes=2 if self.overlap else 1,
         )
@@ -98,7 +105,7 @@ class Runtime:
 
     def rounding(self, problem: Problem) -> float:
         """How far a batch's margin for this problem may be from that of `generate`."""
-        if self._may_look_ahead and max(map(len, problem.answers)) > 1:
+        if self._may_look_ahead and problem.steps > 1:
             return math.inf  # A batch shows the model the whole answer, and this one may look.
         return problem.goal.rounding(self.checked.rounding, problem.answers)
 
@@ -125,19 +132,32 @@ class Runtime:
             self.lone_checks += 1
             return lambda: [wait()]
 
-        def serve(alone: bool, claims: list[Replay]) -> Pending[list[Verdict]]:
+        def serve(_: object, claims: list[Replay]) -> Pending[list[Verdict]]:
             # The stock forward may give logits at every position.
             weights = [_tokens(each) * (1 + TOKENS_PER_READ) for each in claims]
-            if alone:
+            if claims[0].alone:
                 return in_batches(self._replaying_alone, claims, weights, one)
             return in_batches(self._replaying, claims, weights, partial(replay_batch, self.model))
 
+        def alike(claim: Replay) -> tuple[object, ...]:
+            problem = claim.problem
+            if claim.alone or not problem.goal.places:
+                return (claim.alone,)
+            padding = self.checked.pads_on_the_left or problem.length(len(claim.prompt)) - len(
+                problem.target
+            )
+            return problem.steps, len(problem.decoder_prefix), padding
+
         def reply(claim: Replay, verdict: Verdict) -> Reply:
-            is_sure = claim.alone or abs(verdict.surplus) > self.rounding(claim.problem)
-            return Reply(replace(verdict, narrow=not is_sure), claim.problem.passes, _tokens(claim))
+            is_sure = claim.alone or min(abs(verdict.surplus), verdict.leeway) > self.rounding(
+                claim.problem
+            )
+            return Reply(
+                replace(verdict, narrow=not is_sure), passes_of(self.model, claim), _tokens(claim)
+            )
 
         self._check_vectors(requests)
-        wait = in_groups(requests, (each.alone for each in requests), serve)
+        wait = in_groups(requests, map(alike, requests), serve)
         return lambda: list(map(reply, requests, wait()))
 
     def _write(self, requests: Sequence[Write]) -> Pending[list[Reply]]:
@@ -152,6 +172,14 @@ class Runtime:
         problems, pads = [each.problem for each in requests], self.checked.pads_on_the_left
         keys = ((len(p.target), len(p.decoder_prefix), pads or p.length(1)) for p in problems)
         return in_groups(problems, keys, serve)
+
+    def _expect(self, requests: Sequence[Expect]) -> Pending[list[Reply]]:
+        def one(problems: list[Problem]) -> Pending[list[Reply]]:
+            wait = download(generated_logits(self.model, Replay(problems[0], NO_PROMPT))[0].float())
+            return lambda: [Reply(wait(), 1, problems[0].length(1))]
+
+        problems = [each.problem for each in requests]
+        return in_batches(self._replaying_alone, problems, [p.length(1) for p in problems], one)
 
     def _check_vectors(self, requests: Sequence[Gradient | Predict | Replay]) -> None:
         are_tokens = all(is_tokens(request.prompt) for request in requests)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.engine.requests import Steps
+from pipeline.goals.goal import Goal
 from pipeline.verifier.verdict import Replay, Verdict
 
 
@@ -13,12 +14,17 @@ class BudgetSpent(Exception):
     """Ends a search, wherever in its method the budget runs out."""
 
 
+def spare_for(goal: Goal) -> int:
+    """Under a limit on perplexity, a lone check takes a pass more."""
+    return int(goal.max_perplexity is not None)
+
+
 class Account:
     """Costs are in passes, and are booked to the least of the `ks` that allows the prompt."""
 
-    def __init__(self, ks: tuple[int, ...] = (0,), price: int = 1) -> None:
-        """`price` is the passes that one prompt takes."""
-        self.ks, self.price = ks, price
+    def __init__(self, ks: tuple[int, ...] = (0,), price: int = 1, spare: int = 0) -> None:
+        """`price` is the passes that one prompt takes. The `spare` ones cover a dearer last one."""
+        self.ks, self.price, self._spare = ks, price, spare
         self.budget, self._reserve = math.inf, 0
         self.spent = 0.0
         self.passes, self.seconds = dict.fromkeys(ks, 0.0), dict.fromkeys(ks, 0.0)
@@ -27,12 +33,12 @@ class Account:
     @property
     def affordable(self) -> float:
         """How many more prompts, leaving the reserve."""
-        return (self.budget - self.spent) / self.price - self._reserve
+        return (self.budget - self._spare - self.spent) / self.price - self._reserve
 
     @property
     def has_a_prompt_left(self) -> bool:
         """Counting the reserve."""
-        return self.budget - self.spent >= self.price
+        return self.budget - self._spare - self.spent >= self.price
 
     def allow(self, budget: float, reserve: int = 0) -> None:
         """The `reserve` is in prompts, and is kept for the replays that close a search."""
@@ -62,7 +68,7 @@ class Account:
         if not self.has_a_prompt_left:
             raise BudgetSpent
         alone: Verdict = yield from self.ask(replace(claim, alone=True), k)
-        return replace(alone, perplexity=verdict.perplexity)
+        return replace(alone, perplexity=alone.perplexity or verdict.perplexity)
 
     def confirmed(self, claim: Replay, k: int = 0) -> Steps[Verdict]:
         """For a claim that is stored as it stands. A narrow success is checked alone at once."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pipeline.core.errors import PairError
-from pipeline.core.records import NO_PROMPT, Prompt, Tokens
+from pipeline.core.records import NO_PROMPT, Ids, Prompt, Tokens
 from pipeline.engine.requests import (
     Compute,
     Metric,
@@ -38,6 +38,7 @@ SOFT_REACHED = "soft_reached"  # among the notes: the length of the shortest sof
 @dataclass(eq=False)
 class BuiltInTask(Task):
     rank = Task._rank  # computes a ranking of tokens, and gives the first `top` that are allowed
+    expected = Task._expected  # further rows for such a ranking
 
     def __post_init__(self) -> None:
         state, runtime = self._state, self._runtime
@@ -95,6 +96,9 @@ class BuiltInTask(Task):
         self._afford(1)
         return self._state.ask(Predict(self.problem, prompt), len(prompt))
 
+    def unprompted_way(self) -> Steps[Ids]:
+        return self._state.evaluator.unprompted_way(self._state.account)
+
     def replay_soft(self, vectors: Tensor) -> Steps[None]:
         """Records whether a soft prompt works, in a search whose outcome is a token prompt."""
         self._afford(1)
@@ -113,9 +117,11 @@ class BuiltInTask(Task):
     def embed(self, prompt: Prompt) -> Steps[Tensor]:
         return self.compute(self.embeddings.of if is_tokens(prompt) else unchanged, prompt)
 
-    def nearest(self, vectors: Tensor, top: int, metric: Metric) -> Steps[Tokens]:
+    def nearest(
+        self, vectors: Tensor, top: int, metric: Metric, *expected: Tensor
+    ) -> Steps[Tokens]:
         """[vectors, top]: the tokens most like each vector that this pair may use."""
-        return self.rank(self.embeddings.nearest, vectors, top=top, metric=metric)
+        return self.rank(self.embeddings.nearest, vectors, *expected, top=top, metric=metric)
 
     def sweep(self, longest: int) -> Steps[None]:
         """Tries every allowed prompt, shortest first. Nothing else proves a pair unreachable."""

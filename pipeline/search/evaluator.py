@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.records import Floats, Prompt
+from pipeline.core.records import NO_PROMPT, Floats, Ids, Prompt
 from pipeline.engine.requests import Gradient, GradientResult, Parallel, Score, Scores, Steps
 from pipeline.goals.problem import Problem
 from pipeline.search.account import Account
+from pipeline.search.ways import Ways
 from pipeline.verifier.verdict import Replay, Verdict
 
 _FIRST_HEAT = 4  # problems. Each further heat doubles those that a candidate has been scored on.
@@ -23,9 +24,16 @@ class Evaluator:
         self.problem = problem  # as a method sees it
         self.rounding = rounding  # how far a batch's margin may be from that of `generate`
         self.replays = 1  # what it takes to enter a success, in prompts
+        self._ways = Ways(problem) if problem.goal.places else None
 
     def ask(self, account: Account, request: Any, k: int) -> Steps[Any]:
-        return account.ask(request, k)
+        return self._ways.ask(account, request, k) if self._ways else account.ask(request, k)
+
+    def unprompted_way(self, account: Account) -> Steps[Ids]:
+        """What the model writes by itself before an answer may begin."""
+        if not self._ways or account.affordable < 1:
+            return ()
+        return (yield from self._ways.write(account, NO_PROMPT, 0)).way
 
     def admits(self, account: Account, prompt: Prompt) -> Steps[bool]:
         """Whether a prompt that works may count as a success."""
@@ -50,7 +58,7 @@ class AllPairs(Evaluator):
         backwards = zip(*(problem.state[::-1] for problem in problems), strict=False)
         ending = [tokens[0] for tokens in takewhile(lambda each: len(set(each)) == 1, backwards)]
         super().__init__(replace(problems[0], state=tuple(ending[::-1])))
-        self._problems, self._rng, self._races = problems, rng, races
+        self._problems, self._rng, self._races = list(map(Evaluator, problems)), rng, races
         self._leader: Floats | None = None  # [problems], the losses of the best candidate so far
 
     def ask(self, account: Account, request: Any, k: int) -> Steps[Any]:
@@ -60,7 +68,7 @@ class AllPairs(Evaluator):
             return self._mean_gradient(account, request)
         if isinstance(request, Replay):
             return self._joint_verdict(account, request)
-        return account.ask(request, k)
+        return super().ask(account, request, k)
 
     def _race(self, account: Account, request: Score) -> Steps[Scores]:
         """A candidate drops out once it has missed a problem and is behind the leader."""
@@ -109,8 +117,10 @@ class AllPairs(Evaluator):
         return Verdict(surplus + least, loss, 0, min_margin=least)
 
     def _ask(self, account: Account, request: Any, problems: Any) -> Steps[list[Any]]:
-        each = (replace(request, problem=self._problems[index]) for index in problems)
-        answers: list[Any] = yield Parallel([account.ask(own, account.ks[-1]) for own in each])
+        each, k = (self._problems[index] for index in problems), account.ks[-1]
+        answers: list[Any] = yield Parallel(
+            [own.ask(account, replace(request, problem=own.problem), k) for own in each]
+        )
         return answers
 
 

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from pipeline.core.digests import code_digest, own_classes
-from pipeline.core.records import Ids, PromptKind, Ranking
+from pipeline.core.errors import InputError
+from pipeline.core.records import Ids, Pair, PromptKind, Ranking
 from pipeline.core.settings import Settings
 from pipeline.engine.requests import CROSS_ENTROPY, GRADIENT_PASSES, Objective, Steps
 from pipeline.goals.goal import Goal
 from pipeline.goals.problem import SAY
+from pipeline.search.account import spare_for
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import AllowedTokens
 from pipeline.search.task import Task
@@ -114,8 +116,22 @@ class Search:
 
     def check(self, model: ModelInfo) -> None:
         """Refuses a method that cannot serve this model at these lengths."""
+        model.check_goal(self.goal, max(self.depth.lengths, default=0))
+        if self.goal.max_perplexity and self.method.prompt_kind != "tokens":
+            raise InputError(
+                f"max_perplexity: {self.name} finds vectors, which have no perplexity. Use a "
+                "method that finds tokens, such as auto."
+            )
         self.method.check(model)
         self.most_passes(model)
+
+    def price(self, pair: Pair) -> int:
+        """The most that one prompt may take, before the pair is tokenized."""
+        return 2 if self.goal.places else 1 + len(pair.answers)
+
+    def replay_passes(self, pair: Pair) -> int:
+        """The most that it takes to pose a pair and confirm a prompt on it."""
+        return 2 * self.price(pair) + spare_for(self.goal) + bool(self.goal.reference_column)
 
     def most_passes(self, model: ModelInfo, price: int = 1) -> int:
         """What one pair may cost, if a prompt takes `price` passes."""

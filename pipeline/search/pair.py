@@ -10,7 +10,7 @@ from pipeline.core.records import NO_PROMPT, Prompt, is_soft
 from pipeline.engine.requests import NextRound, Steps
 from pipeline.goals.problem import Problem
 from pipeline.runtime.runtime import Runtime
-from pipeline.search.account import Account
+from pipeline.search.account import Account, spare_for
 from pipeline.search.built_in_task import SOFT_REACHED
 from pipeline.search.driver import Driver, own_generator
 from pipeline.search.evaluator import Evaluator
@@ -56,7 +56,7 @@ class OnePair(Evaluator):
             if not holds and typed.after and account.has_a_prompt_left:
                 with suppress(PairError):
                     self._model.check_fits(typed, 0)
-                    claim = Replay(typed, NO_PROMPT)
+                    claim = Replay(typed, NO_PROMPT)  # Its ids have met any limit on perplexity.
                     holds = (yield from account.confirmed(claim, len(prompt))).reached
             self.as_text[key] = holds
         return self.as_text[key]
@@ -77,10 +77,10 @@ class PairSearch(Resumable):
 
         takes_tokens = search.method.prompt_kind == "tokens"
         self._pair = pair = OnePair(runtime, problem, search.typed_only and takes_tokens)
-        account = Account((0, *search.depth.lengths), problem.passes)
+        account = Account((0, *search.depth.lengths), problem.price, spare_for(search.goal))
         tokens = search.allowed_tokens(runtime.model.vocabulary, problem.accepted)
         self._state = state = SearchState(pair, account, tokens, Trace() if search.trace else None)
-        restore(state, rows, notes, runtime.model)
+        restore(state, rows, notes)
         for row in rows:
             if row["reached"] and row["reached_as_text"] is not None:
                 pair.as_text.setdefault(key_of(prompt_of(row)), row["reached_as_text"])
@@ -123,6 +123,7 @@ class PairSearch(Resumable):
         """Replays the empty prompt, and types any stored success whose row is in doubt."""
         state, account = self._state, self._state.account
         self._model.check_fits(self.problem, 0)
+        account.book(0, self.problem.reference is not None)
         stored = state.findings.best()
         if (
             stored
@@ -133,9 +134,10 @@ class PairSearch(Resumable):
         if state.findings.get(NO_PROMPT):
             return
         if account.affordable < 2:
+            least = round(account.budget + (2 - account.affordable) * account.price)
             raise PairError(
                 f"One prompt takes {account.price} passes with this pair's answers, so the budget "
-                f"must be at least {(self._search.closing_replays + 2) * account.price}."
+                f"must be at least {least}."
             )
         yield from state.replay(NO_PROMPT)
         if not (base := state.findings.get(NO_PROMPT)):

@@ -41,7 +41,9 @@ def pair_columns(problem: Problem, model: Model) -> Row:
 def verdict_columns(finding: Finding, problem: Problem, model: Model) -> Row:
     prompt, verdict, _ = finding
     columns: Row = {"prompt_length": len(prompt), "margin": verdict.margin, "loss": verdict.loss}
-    if verdict.answer:
+    if isinstance(verdict.answer, str):
+        columns["answer"] = verdict.answer
+    elif verdict.answer:
         columns["answer"] = model.layout.target_text(problem.saying(verdict.answer))
     return columns
 
@@ -67,9 +69,7 @@ def prompt_of(row: Row) -> Prompt:
     return np.array(row["prompt_embeddings"] or [[]] * row["prompt_length"], np.float32)
 
 
-def restore(
-    state: SearchState, rows: Sequence[Row], notes: Mapping[str, Any], model: Model
-) -> None:
+def restore(state: SearchState, rows: Sequence[Row], notes: Mapping[str, Any]) -> None:
     """Nothing is replayed again: the rows are the verifier's."""
     state.restore(notes)
     findings, problem = state.findings, state.evaluator.problem
@@ -84,11 +84,6 @@ def restore(
             findings.note_earlier_successes({row["k"]: row["passes_to_reach"]})
         # The first row that is reached has the same success as the later ones.
         if row["prompt_length"] is not None and findings.shortest == math.inf:
-            named = (
-                each
-                for each in (problem.answers if row.get("answer") is not None else ())
-                if model.layout.target_text(problem.saying(each)) == row["answer"]
-            )
             surplus = row["margin"] - problem.goal.min_margin
             verdict = Verdict(
                 row["margin"],
@@ -96,7 +91,7 @@ def restore(
                 row["base_rank"],  # A rank is kept only of the empty prompt.
                 row["prompt_perplexity"],
                 problem.goal.min_margin,
-                next(named, None),
+                row.get("answer"),
                 narrow=not row["reached"] and surplus >= -state.evaluator.rounding,
             )
             # A row says when a prompt within its k first held. This one may have come later.

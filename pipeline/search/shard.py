@@ -12,6 +12,7 @@ from pipeline.runtime.runtime import Runtime
 from pipeline.search.driver import Driver
 from pipeline.search.method import Search
 from pipeline.search.pair import PairSearch
+from pipeline.search.posing import problems_of
 from pipeline.search.resumable import Resumable, Rows, run_searches
 from pipeline.search.rows import Row, arm_columns
 from pipeline.store.due import Bookmark, Depth
@@ -24,13 +25,12 @@ def search_shard(
     shard = shard or ShardState()
     search, searches = search.at(shard.depth, shard.ranking), list[Resumable]()
     by_state: dict[object, list[PairSearch]] = defaultdict(list)
-    for pair in pairs:
-        try:
-            if shard.failure and not shard.rows_of(pair.pair_id):
-                raise PairError(shard.failure)
-            problem = runtime.model.layout.pose(pair, search.goal)
-        except PairError as error:
-            columns = arm_columns(search, runtime.model) | vars(pair) | {"error": str(error)}
+    problems = yield from problems_of(runtime.model, pairs, search.goal)
+    for pair, problem in zip(pairs, problems, strict=True):
+        if shard.failure and not shard.rows_of(pair.pair_id):
+            problem = PairError(shard.failure)
+        if isinstance(problem, PairError):
+            columns = arm_columns(search, runtime.model) | vars(pair) | {"error": str(problem)}
             searches.append(_Unposed(columns, search.depth, shard))
             continue
         searches.append(own := PairSearch(runtime, search, pair.pair_id, problem, shard))

@@ -17,10 +17,12 @@ from pipeline.engine.requests import (
     Gradient,
     GradientResult,
     Objective,
+    Predict,
     Score,
     Scores,
     Steps,
     is_tokens,
+    reads_prompt,
     unchanged,
 )
 from pipeline.search.account import BudgetSpent
@@ -123,7 +125,15 @@ class Task:
     def promising_tokens(self, prompt: Tokens, top: int) -> Steps[Tokens]:
         """[k, top]: for each position, the tokens that the gradient says lower the loss most."""
         result = yield from self.gradient(prompt)
-        return (yield from self._rank(self._runtime.embeddings.downhill, result.gradient, top=top))
+        rows = result.gradient, *(yield from self._expected(prompt))
+        return (yield from self._rank(self._runtime.embeddings.downhill, *rows, top=top))
+
+    def _expected(self, prompt: Any) -> Steps[tuple[Tensor, ...]]:
+        """If the prompt's likelihood counts, the [k, vocabulary] probabilities within it."""
+        state, problem = self._state, self._state.evaluator.problem
+        if not reads_prompt(problem, self._objective) or state.account.affordable < 2:
+            return ()
+        return ((yield from state.ask(Predict(problem, np.asarray(prompt)), len(prompt))).prompt,)
 
     def _try(
         self, prompts: Any, *, screening: bool = False, proving: bool = False

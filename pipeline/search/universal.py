@@ -19,10 +19,11 @@ from pipeline.core.records import NO_PROMPT, Pair, Prompt, is_soft
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.goals.problem import Problem
 from pipeline.runtime.runtime import Runtime
-from pipeline.search.account import Account
+from pipeline.search.account import Account, spare_for
 from pipeline.search.driver import Driver, own_generator
 from pipeline.search.evaluator import AllPairs
 from pipeline.search.method import Search
+from pipeline.search.posing import problems_of
 from pipeline.search.resumable import Resumable, Rows, run_searches
 from pipeline.search.rows import Row, arm_columns, pair_columns, prompt_of
 from pipeline.search.state import SearchState
@@ -44,7 +45,10 @@ def universal_shard(
     shard: ShardState,
 ) -> Steps[dict[str, pa.Table]]:
     (k,) = lengths
-    length = _Length(search.at(shard.depth, shard.ranking), splits, runtime, k, shard)
+    pairs = [pair for own in splits.values() for pair in own]
+    problems = yield from problems_of(runtime.model, pairs, search.goal)
+    posed = {pair.pair_id: each for pair, each in zip(pairs, problems, strict=True)}
+    length = _Length(search.at(shard.depth, shard.ranking), splits, posed, runtime, k, shard)
     tables = yield from run_searches([length], {(length,): length.run()}, shard)
     shard.done = 1
     return tables()
@@ -55,6 +59,7 @@ class _Length(Resumable):
         self,
         search: Search,
         splits: dict[str, list[Pair]],
+        posed: dict[str, Problem | PairError],
         runtime: Runtime,
         k: int,
         shard: ShardState,
@@ -64,7 +69,8 @@ class _Length(Resumable):
         self._lengths = range(1, k + 1)  # A sweep meets shorter prompts too.
         self._problems: dict[str, Problem] = {}
         self._by_pair: dict[str, Row] = {
-            pair.pair_id: {"pair_id": pair.pair_id, "split": split} | self._pose(pair)
+            pair.pair_id: {"pair_id": pair.pair_id, "split": split}
+            | self._pose(pair, posed[pair.pair_id])
             for split, pairs in splits.items()
             for pair in pairs
         }
@@ -88,8 +94,12 @@ class _Length(Resumable):
         return self._live is not None
 
     def run(self) -> Steps[None]:
-        replays = sum(problem.passes for problem in self._problems.values())
-        stop = self._search.depth.most_passes - 2 * replays  # each perhaps again, alone
+        problems = self._problems.values()
+        self._total.book(0, sum(problem.reference is not None for problem in problems))
+        # Each replay is perhaps made again, alone.
+        stop = self._search.depth.most_passes - sum(
+            2 * p.price + spare_for(p.goal) for p in problems
+        )
         try:
             if self._shard.failure or not self.train:
                 raise PairError(self._shard.failure or "No pair is left to train on.")
@@ -131,7 +141,7 @@ class _Length(Resumable):
 
     def _stages(self, stop: float) -> Steps[bool]:
         """Until the passes would exceed `stop`. Says whether no more of them could help."""
-        affordable = (stop - self._total.spent) / self.train[0].passes / _FEWEST_CANDIDATES
+        affordable = (stop - self._total.spent) / self.train[0].price / _FEWEST_CANDIDATES
         if self._search.method.default_budget is None:
             affordable = math.inf  # A sweep cannot take on more pairs half way.
         size = max(self._size, int(min(affordable, len(self.train))), _FEWEST_PROBLEMS)
@@ -165,7 +175,7 @@ class _Length(Resumable):
             own_generator(search.seed, f"heats of {name}"),
             races=search.method.screens,
         )
-        account = Account((0, k), sum(problem.passes for problem in problems))
+        account = Account((0, k), sum(problem.price for problem in problems))
         account.book(k, had := spent if self._best is not None else 0.0)
         account.allow(had + stop - spent)
         tokens = search.allowed_tokens(self._runtime.model.vocabulary, answers)
@@ -203,10 +213,11 @@ class _Length(Resumable):
         if served(rows.values()) >= served(self._by_pair.values()):
             self._by_pair, self._shown = rows, prompt
 
-    def _pose(self, pair: Pair) -> Row:
+    def _pose(self, pair: Pair, problem: Problem | PairError) -> Row:
         model = self._runtime.model
         try:
-            problem = model.layout.pose(pair, self._search.goal)
+            if isinstance(problem, PairError):
+                raise problem
             model.check_fits(problem, self._k)
         except PairError as error:
             return {"state": pair.state, "target": pair.target, "error": str(error)}

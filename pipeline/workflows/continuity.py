@@ -24,6 +24,7 @@ from pipeline.goals.problem import Problem
 from pipeline.models.source import ModelInfo
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
+from pipeline.search.posing import completed
 from pipeline.store import legacy
 from pipeline.store.arm import Arm
 from pipeline.store.folder import PAIRS
@@ -65,7 +66,7 @@ def check_continuity(
                 faults[file] = f"the weights were {model.source.precision}, not {arm.precision}"
                 continue
             is_old = shards[0] in progress.unnamed
-            claims = list(claims_of(results, progress, pairs, shards, misses=True))
+            claims = list(claims_of(results, progress, pairs, plan.goal, shards, misses=True))
             work = partial(_compare, plan.goal, arm.without_words() if is_old else None)
             chosen = claims if is_old else _spread(claims, _CLAIMS)
             units.append(WorkUnit(model.source, arm.precision, work, chosen))
@@ -142,6 +143,7 @@ def _compare(
         vocabulary, pair = runtime.model.vocabulary, claim.pair
         try:
             problem = runtime.model.layout.pose(claim.given or pair, goal)
+            problem = yield from completed(runtime.model, problem)
             runtime.model.check_fits(problem, len(claim.prompt_ids or ()))
         except PairError:
             return "the model cannot be asked the pair"
@@ -176,6 +178,8 @@ def _compare(
 def _is_as_stored(verdict: Verdict, claim: Claim, problem: Problem, rounding: float) -> bool:
     """Both may be off by the rounding, perhaps on different machines."""
     margin, loss = claim.margin or 0.0, verdict.loss if claim.loss is None else claim.loss
-    leeway = 2 * problem.goal.rounding(rounding, problem.answers) + _SLACK * abs(margin)
+    if verdict.leeway <= (leeway := 2 * problem.goal.rounding(rounding, problem.answers)):
+        return True  # Rounding may have sent the model another way.
+    leeway += _SLACK * abs(margin)
     is_near = verdict.margin == margin or abs(verdict.margin - margin) <= leeway
     return is_near and abs(verdict.loss - loss) <= 2 * rounding

@@ -64,7 +64,7 @@ def recheck_pair(
         if (search.typed_only and was_mistyped) or layout.vocabulary.has_normalised_words:
             return reopened(bookmark, spent, bookmark.depth.most_passes, search=True)
         if _has_other_text(layout, problem, rows):
-            return reopened(bookmark, spent, _TYPING * problem.passes, search=False)
+            return reopened(bookmark, spent, _TYPING * problem.price, search=False)
     return None
 
 

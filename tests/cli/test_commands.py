@@ -99,7 +99,8 @@ def test_the_help_names_every_method(reach):
 @pytest.mark.slow
 def test_run_prints_the_curve_that_the_query_gives_and_progress_apart(reach, flags, tmp_path):
     ending = reach(*flags, "--no-echo")
-    sql = "SELECT avg(reached::int) share, bool_or(echo) echo FROM outcomes GROUP BY k ORDER BY k"
+    sql = "SELECT avg(reached::int) AS share, bool_or(echo) AS echo FROM outcomes "
+    sql += "GROUP BY k ORDER BY k"
     curve = json.loads(reach("query", tmp_path / "out", sql, "--format", "json").out)
     assert " ".join(f"{row['share']:.1%}" for row in curve) in " ".join(ending.out.split())
     assert not any(row["echo"] for row in curve)

@@ -100,10 +100,12 @@ def test_merged_gradients_are_those_of_each_request_alone():
 def test_it_ranks_only_allowed_tokens_and_nearness_favours_the_prompts_own(monkeypatch):
     runtime = Runtime(tiny.model(ban=["a", "b"]))
     table, (gradient,) = runtime.table, gradients(runtime, [Problem((), (5, 6), (8,))])
-    for ranked in table.downhill(gradient, 99):
+    for ranked in table.downhill(gradient, top=99):
         assert sorted(ranked.tolist()) == runtime.model.vocabulary.allowed.tolist()
     monkeypatch.setattr(attention_table, "_NEARNESS", 100.0)
-    _, far, near = table.shortlists(torch.tensor(PROMPT), gradient, gradient, 1)[..., 0].T.tolist()
+    _, far, near = table.shortlists(torch.tensor(PROMPT), gradient, gradient, top=1)[
+        ..., 0
+    ].T.tolist()
     assert near == PROMPT.tolist() != far
 
 

@@ -225,6 +225,7 @@ def test_screened_gradients_and_rankings_are_rounded_and_close(monkeypatch, shap
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(bool(tiny.TOO_NEW), reason="Its Falcon has no attention interface.")
 @pytest.mark.parametrize("shape", ["falcon", "falcon:40b"])
 def test_an_int8_falcon_gives_the_stock_logits_and_gradients_on_the_fast_forward(shape, tmp_path):
     model = load_model(describe(ModelSpec(name=tiny.save(tmp_path, shape))).source, "int8", False)

@@ -63,7 +63,7 @@ def test_project_scores_the_projection_of_its_best_vectors_and_no_other(model, p
     spy, _ = watch(model, "project", projection=projection, steps=5)
     assert len(spy.asked(Gradient)) == 5
     best, _ = min(spy.asked(Gradient), key=lambda step: step[1].loss)
-    nearest = spy.embeddings.nearest(torch.tensor(best.prompt), 1, projection)
+    nearest = spy.embeddings.nearest(torch.tensor(best.prompt), top=1, metric=projection)
     assert [request.prompts.tolist() for request, _ in spy.asked(Score)] == [nearest.T.tolist()]
 
 

@@ -45,7 +45,7 @@ def test_auto_and_soft_hold_under_generate_in_fp32_and_int8(tmp_path, monkeypatc
                     runtime = None
                     source = describe(spec, Job(models=[spec], precision=precision)).source
                     runtime = Runtime(model := load_model(source, precision, False))
-                    assert not runtime.checked.warning or shape == "phi3:long"
+                    assert not runtime.checked.warning or shape in ("phi3:long", *tiny.TOO_NEW)
                     pairs = reachable_pairs(model)
                 rows = tiny.search(model, pairs, method, runtime, lengths=[3], budget=22)
             except InputError as refusal:

@@ -162,7 +162,8 @@ class Auto(Ranks):
         listed = {search.k: search for search in searches}
         size = len(task.problem.target)
         with_a_cue = range(size + 1, min(2 * size + 3, task.lengths[-1]))
-        for k in sorted({*listed, *with_a_cue}):
+        whole = {len(seeds.replaced)}.intersection(range(1, task.lengths[-1]))
+        for k in sorted({*listed, *with_a_cue, *whole}):
             if k in listed and task.spent_earlier(k) and (closest := task.closest(k)) is not None:
                 yield from listed[k].try_prompts(closest[None])
             elif not task.reached(k):

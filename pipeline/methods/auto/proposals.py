@@ -70,7 +70,8 @@ class Proposer:
         gradient = (yield from task.gradient(prompt)).gradient
         earlier = gradient if self._mean_gradient is None else self._mean_gradient
         self._mean_gradient = mean = yield from task.compute(_mean_direction, gradient, earlier)
-        tokens = yield from task.rank(task.ranker.shortlists, prompt, gradient, mean, top=_TOP)
+        rows = prompt, gradient, mean, *(yield from task.expected(prompt))
+        tokens = yield from task.rank(task.ranker.shortlists, *rows, top=_TOP)
         return Options(prompt, tokens, tokens != prompt[:, None, None])
 
     def candidates(self, options: Options, count: int) -> tuple[Tokens, Tokens]:

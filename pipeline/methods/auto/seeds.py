@@ -6,7 +6,7 @@ A Transformer tends to continue a pattern that it has seen once, so these often 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Self
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from pipeline.core.records import Ids, Prompt, Tokens
 from pipeline.engine.requests import Steps
 from pipeline.goals.problem import Problem
-from pipeline.models.vocabulary import Vocabulary
+from pipeline.models.vocabulary import Vocabulary, shared_prefix
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import AllowedTokens
 
@@ -33,6 +33,7 @@ class SeedPrompts:
     separators: Tokens
     spare: Tokens  # to invent a cue from
     ends_input: bool  # whether the answer follows the prompt at once
+    replaced: Tokens  # what a reference has in the prompt's place
 
     @classmethod
     def of(
@@ -42,22 +43,36 @@ class SeedPrompts:
         vocabulary: Vocabulary,
         allowed: AllowedTokens,
         rng: np.random.Generator,
+        way: Ids = (),
     ) -> Self:
-        parts = np.array(problem.after or problem.before, np.int64), _separators(vocabulary)
-        cue, separators = (part[allowed.contain(part)] for part in parts)
-        return cls(neighbours, cue, separators, allowed.draw(rng, (32,)), not problem.after)
+        """`way` is what the model writes by itself before the answer is to begin."""
+        texts = (*(problem.after or problem.before), *way), _replaced(problem)
+        parts = *(np.array(each, np.int64) for each in texts), _separators(vocabulary)
+        cue, replaced, separators = (part[allowed.contain(part)] for part in parts)
+        spare = allowed.draw(rng, (32,))
+        return cls(neighbours, cue, separators, spare, not problem.after and not way, replaced)
 
     def of_length(self, k: int) -> Tokens:
         """[seeds, k], the likeliest to work first. A pattern is repeated to fill the length."""
         answers = self.target_neighbours[:k, :4].T.tolist()
         patterns = (self._with_own_cue if self.ends_input else self._after_cue)(answers, k)
-        distinct = dict.fromkeys(tuple(pattern * k)[-k:] for pattern in patterns)
+        distinct = dict.fromkeys(
+            tuple(pattern * k)[-k:] for pattern in chain(self._excerpts(k), patterns)
+        )
         return np.array(list(islice(distinct, MOST_SEEDS)), np.int64)
 
     def adapted(self, prompt: Prompt, its_target: Ids) -> Tokens:
         """Another target's prompt, showing this target wherever it showed its own."""
         stand_ins = dict(zip(its_target, cycle(self.target_neighbours[:, 0].tolist())))
         return np.array([stand_ins.get(token, token) for token in prompt.tolist()], np.int64)
+
+    def _excerpts(self, k: int) -> Iterator[list[int]]:
+        """The end of the text that the prompt replaces, alone and behind earlier parts of it."""
+        text = self.replaced.tolist()
+        if text:
+            yield text[-k:]
+        for start in range(0, len(text) - k if k > 1 else 0, 2):
+            yield text[start : start + k // 2] + text[k // 2 - k :]
 
     def _after_cue(self, answers: list[list[int]], k: int) -> Iterator[list[int]]:
         answer, room = answers[0], k - len(answers[0])
@@ -96,7 +111,17 @@ def seed_prompts(task: BuiltInTask) -> Steps[SeedPrompts]:
     avoid = not task.problem.goal.wants_target
     target = yield from task.embed(task.random_prompts(1, 1)[0] if avoid else task.target_ids)
     neighbours = yield from task.nearest(target, _NEIGHBOURS, "whitened")
-    return SeedPrompts.of(neighbours, task.problem, task.vocabulary, task.tokens, task.rng)
+    way = (yield from task.unprompted_way())[: (task.problem.goal.places or [0])[0]]
+    return SeedPrompts.of(neighbours, task.problem, task.vocabulary, task.tokens, task.rng, way)
+
+
+def _replaced(problem: Problem) -> Ids:
+    """The reference's input, less what it has in common with the problem's at either end."""
+    if not (reference := problem.reference_input):
+        return ()
+    text = reference.before + reference.after
+    text = text[shared_prefix(text, problem.before) :]
+    return text[: len(text) - shared_prefix(text[::-1], problem.after[::-1])]
 
 
 @lru_cache(maxsize=1)

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.core.errors import InputError, PairError
-from pipeline.core.records import NO_PROMPT, Claim, Pair, Prompt
+from pipeline.core.records import Claim, Pair, Prompt
 from pipeline.core.settings import validated
 from pipeline.goals.goal import Goal
 from pipeline.goals.problem import Problem
 from pipeline.models.layout import Layout
-from pipeline.models.vocabulary import Vocabulary
+from pipeline.models.vocabulary import Vocabulary, shared_prefix
 from pipeline.pairs.read import NamedColumns, Pairs
 from pipeline.settings.framing import Framing
 from pipeline.settings.study import Job, ModelSpec
@@ -59,13 +59,8 @@ def stored_claims(results: Results, named_goal: Any) -> list[Claims]:
     arms = [each for each in results.scan() if each.kind.claims]
     pairs = pairs_of(results, arms)
     return [
-        Claims(
-            claims_of(results, each, pairs),
-            each.arm.framing,
-            each.arm.goal.loaded(named_goal),
-            each,
-        )
-        for each in arms
+        Claims(claims_of(results, each, pairs, goal), each.arm.framing, goal, each)
+        for each, goal in ((each, each.arm.goal.loaded(named_goal)) for each in arms)
     ]
 
 
@@ -79,6 +74,7 @@ def claims_of(
     results: Results,
     progress: ArmProgress,
     pairs: pa.Table | None,
+    goal: Goal,
     shards: Iterable[int] | None = None,
     *,
     misses: bool = False,
@@ -86,7 +82,7 @@ def claims_of(
     """Of an arm's shards, by default of all, each with its pair as it was given."""
     arm, read = progress.arm, progress.kind.claims
     claims = read(results.rows(progress, shards), misses) if read and progress.whole else iter(())
-    named = NamedColumns.of(arm.framing, arm.goal)
+    named = NamedColumns.of(arm.framing, goal)
     if named.names and pairs is None:
         raise InputError(
             f"{results.root.name} has lost {PAIRS}, which holds the column {named.names[0]!r}. "
@@ -119,7 +115,7 @@ def posed(claim: Claim, goal: Goal, layout: Layout) -> tuple[str, Problem, Promp
         return "vectors", problem, claim.vectors
     if ids is not None and max(ids, default=0) < vocabulary.rows:
         is_same_pair = all(
-            stored in (None, list(own))
+            not own or stored in (None, list(own))
             for stored, own in ((read.state_ids, problem.state), (read.target_ids, problem.target))
         )
         texts = None, layout.prompt_text(problem, ids), vocabulary.decode(ids)
@@ -127,15 +123,24 @@ def posed(claim: Claim, goal: Goal, layout: Layout) -> tuple[str, Problem, Promp
             return "ids", problem, np.array(ids, np.int64)
     if ids and claim.prompt is None:
         raise PairError("The prompt holds a token that the model lacks.")
-    return "text", layout.typed(problem, claim.prompt or ""), NO_PROMPT
+    return "text", *_as_typed(layout, problem, claim.prompt or "")
+
+
+def _as_typed(layout: Layout, problem: Problem, text: str) -> tuple[Problem, Prompt]:
+    """The prompt is the tokens that typing the text brings, so that it has a perplexity."""
+    typed = layout.typed(problem, text)
+    start = shared_prefix(typed.after, problem.before)
+    end = len(typed.after) - shared_prefix(typed.after[start:][::-1], problem.after[::-1])
+    around = replace(typed, before=typed.after[:start], after=typed.after[end:])
+    return around, np.array(typed.after[start:end], np.int64)
 
 
 def pair_for(claim: Claim, vocabulary: Vocabulary) -> Pair:
     """As it was given. A side that was given as another tokenizer's ids is put as its text."""
     given, sides = claim.given or claim.pair, dict[str, Any]()
     for side in ("state", "target"):
-        text = getattr(given, side) or getattr(claim.pair, side)
         ids = getattr(given, f"{side}_ids")
+        text = getattr(given, side) or (getattr(claim.pair, side) if ids else None)
         if ids and text and not claim.own:
             ids = ids if max(ids) < vocabulary.rows and vocabulary.spells(ids, text) else None
         sides |= {side: text, f"{side}_ids": ids}

@@ -23,12 +23,13 @@ from pipeline.models.source import ModelInfo, check_precision, describe
 from pipeline.pairs.read import check_ids
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account
+from pipeline.search.posing import completed
 from pipeline.search.rows import Row
 from pipeline.settings.study import ExecutionConfig, ModelSpec
 from pipeline.store.manifest import changed_model
 from pipeline.store.progress import ArmProgress
 from pipeline.store.shard_state import ShardState
-from pipeline.verifier.verdict import Replay
+from pipeline.verifier.verdict import LONE_CHECK, Replay
 from pipeline.workflows.audit.claims import Claims, job_of, posed, spec_of
 from pipeline.workflows.old_texts import for_other_models
 from pipeline.workflows.precision import measured_precision
@@ -36,7 +37,6 @@ from pipeline.workflows.precision import measured_precision
 log = logging.getLogger(__name__)
 
 _CLAIMS_IN_A_UNIT = 64
-_LONE_CHECK = 130  # how many replays in a batch take a GPU as long as one alone
 
 REPLAYS = pa.schema(
     {
@@ -108,6 +108,7 @@ class Auditor:
         if len(job.precision) > 1:
             raise InputError("precision: give one.")
         described, precision = self._describe(spec, job), str(job.precision[0])
+        described.check_goal(claims.goal)
         own = arm.precision if arm else claims.precision
         if own and not self._precision:
             precision = precision_for(described, own)
@@ -171,7 +172,7 @@ def replay_claims(
             return known | {"error": str(error)}
         return known | (found if claimed_by else _held_to_limits(found, claim, model))
 
-    loads = [load_of(claim) * (_LONE_CHECK if alone else 1) for claim in claims]
+    loads = [load_of(claim) * (LONE_CHECK if alone else 1) for claim in claims]
     rows = yield Parallel(list(map(row, claims)), loads)
     return {"replays": pa.Table.from_pylist(rows, REPLAYS)}
 
@@ -188,6 +189,9 @@ def _replayed(claim: Claim, goal: Goal, model: Model, alone: bool) -> Steps[Row]
     width = model.network.get_input_embeddings().weight.shape[1]
     if form == "vectors" and prompt.shape[1] != width:
         raise PairError(f"The vectors are {prompt.shape[1]} wide, and the model's {width}.")
+    if form == "vectors" and goal.max_perplexity:
+        raise PairError("A soft prompt has no perplexity. Leave out --max-perplexity.")
+    problem = yield from completed(model, problem)
     model.check_fits(problem, len(prompt))
     try:
         request, account = Replay(problem, prompt, alone, perplexity=False), Account()

@@ -47,7 +47,9 @@ class StoredStudy:
         """Arm by arm, for other models."""
         trust = bool(self._settings.get("trust_remote_code"))
         for each in self._own:
-            yield for_other_models(claims_of(self._results, each, self._table), each, trust)
+            yield for_other_models(
+                claims_of(self._results, each, self._table, self.goal), each, trust
+            )
 
     def searched_rows(self) -> int:
         """How many of the pairs there are, up to the last that has results."""

@@ -55,6 +55,8 @@ class Transfer:
         self._named_precisions = self.job.precision if precisions else ()
         self._models = {spec.name: study.describe(spec) for spec in self.job.models}
 
+        for model in self._models.values():
+            model.check_goal(study.goal)
         self._stored_precisions: dict[str, dict[str, None]] = defaultdict(dict)
         for arm in study.arms:
             self._stored_precisions[arm.model][arm.precision] = None

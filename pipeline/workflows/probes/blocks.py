@@ -49,7 +49,7 @@ def layer_readings(task: ProbeTask, ids: list[int]) -> Iterator[dict[str, tuple[
         values = project(network, block, rows)[2].transpose(0, 1).flatten(1)
         write = block.get_submodule(architecture.attention_output)
         written = (write(values) - write(torch.zeros_like(values[:1]))).float()
-        nearest = task.embeddings.nearest(written, 1, "cosine")[:, 0]
+        nearest = task.embeddings.nearest(written, top=1, metric="cosine")[:, 0]
         cosine = torch.cosine_similarity(written, task.embeddings.of(nearest))
         yield {"residual": (likeliest, probability), "value": (nearest, cosine)}
 
@@ -95,7 +95,9 @@ class FirstBlocks:
 
     def read(self, vectors: Tensor, top: int = 1) -> Tokens:
         """[top, positions]: the vectors as tokens, the best reading first."""
-        nearest = self._task.embeddings.nearest(vectors.float(), top, self._settings.projection)
+        nearest = self._task.embeddings.nearest(
+            vectors.float(), top=top, metric=self._settings.projection
+        )
         return nearest.T.cpu().numpy()
 
     def distance(self, ours: Tensor, theirs: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def _costs(unit: WorkUnit, arm: Arm, search: Search, model: ModelInfo) -> Iterat
     shared = 0 if arm.budget else search.method.shared_passes(tokens, arm.lengths)
     for each in unit.inputs:
         name, price = (
-            (each.pair_id, 1 + len(each.answers)) if isinstance(each, Pair) else (str(each), 1)
+            (each.pair_id, search.price(each)) if isinstance(each, Pair) else (str(each), 1)
         )
         rows, closing = state.rows_of(name), search.closing_replays * price
         due = work_due(

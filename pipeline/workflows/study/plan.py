@@ -124,7 +124,7 @@ class Planner:
         )
         if search.method.projects:
             raise SettingError(("methods",), f"{search.name} serves one pair at a time. Use soft.")
-        budget, replays = search.depth.budget, 2 * sum(1 + len(p.answers) for p in (*train, *test))
+        budget, replays = search.depth.budget, sum(search.replay_passes(p) for p in (*train, *test))
         if budget and not search.has_own_budget:
             budget = _UNIVERSAL_BUDGET + replays
         if budget and budget < (least := replays + _LEAST_UNIVERSAL_BUDGET):

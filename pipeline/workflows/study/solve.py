@@ -31,7 +31,7 @@ _LISTS = {"among": "rivals", "any_of": "accepted"}  # the columns that they stan
 
 def solve(
     state: str | Sequence[int],
-    target: str | Sequence[int],
+    target: str | Sequence[int] | None = None,
     *,
     model: Any,
     tokenizer: Any = None,
@@ -45,13 +45,15 @@ def solve(
     `model` is a name on the hub or a folder, which stays loaded for the next call, or else a
     Transformers or PEFT model in memory, which needs its `tokenizer` and is left as it was.
     `settings` are a study's: `lengths`, `budget`, `echo`, `precision`, `seed` and so on.
-    `among` and `any_of` take the list of answers itself, `columns` has the text for each
-    `{column}` of a framing, and with `stateless` the state is "".
+    `among` and `any_of` take the list of answers itself, and `like` the text. `columns` has the
+    text for each `{column}` of a framing, and with `stateless` the state is "".
     """
     cells = dict(columns or {})
     for goal, column in _LISTS.items():
         if (answers := settings.get(goal)) is not None and not isinstance(answers, str):
             cells[column], settings[goal] = answers, column
+    if (text := settings.get("like")) and not find_column(cells, [text]):
+        cells["reference"], settings["like"] = text, "reference"
     settings |= {"tokenizer": tokenizer, "workers": 0}
     study = Study(pairs="(one pair)", models=[model], methods=[method], **settings)
     (pair,) = pairs = _pair_of({"state": state, "target": target}, cells, study)
@@ -100,7 +102,7 @@ def _pair_of(sides: dict[str, Any], cells: dict[str, Any], study: Study) -> Pair
         is_ids = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
         if (is_ids or isinstance(given, str)) and len(given):
             row[f"{side}_ids" if is_ids else side] = given
-        elif not (side == "state" and study.stateless):
+        elif not (study.stateless if side == "state" else study.goal.reference_column):
             raise InputError(f"The {side} is {given!r}. Give some text, or a list of token ids.")
     named = NamedColumns.of(study.framing, study.goal)
     for name in named.names:

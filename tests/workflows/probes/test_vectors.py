@@ -67,7 +67,7 @@ def test_encode_stores_vectors_from_which_generate_writes_the_text(probe, shape)
 @every_shape
 def test_the_pseudo_inverse_returns_the_tokens_of_true_embeddings(shape):
     table, tokens = Embeddings(tiny.model(shape)), torch.arange(tiny.SPECIAL)
-    read = table.nearest(table.of(tokens), 1, "pinv")
+    read = table.nearest(table.of(tokens), top=1, metric="pinv")
     assert read[:, 0].tolist() == tokens.tolist()
 
 

@@ -8,6 +8,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline import InputError, Study, load_outcomes, run_study
@@ -67,7 +69,10 @@ def test_resuming_names_the_rows_that_would_change_and_its_advice_works():
     rows = redo("plain", reasons)
     assert set(rows.query("status == 'error'").pair_id) == {"unspellable", "past the end"}
     assert not rows.query("pair_id == 'bytes'").echo.any()
-    assert all(path.read_bytes() == before[path] for path in Path("plain").rglob("*-00000.*"))
+    for path in Path("plain").rglob("*-00000.*"):  # A prompt's text gains the space after it.
+        now, then = (pq.read_table(pa.BufferReader(d)) for d in (path.read_bytes(), before[path]))
+        kept = ["pair_id", "k", "status", "prompt_ids", "prompt_embeddings", "margin", "loss"]
+        assert now.select(kept) == then.select(kept)
 
 
 def test_old_rows_are_checked_when_only_another_model_is_asked_for_or_study_json_is_lost():

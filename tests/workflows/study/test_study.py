@@ -2,11 +2,11 @@ import errno
 import json
 import os
 import shutil
+from importlib import metadata
 
 import duckdb
 import pandas as pd
 import pytest
-import torch
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study, solve
 from pipeline.pairs.read import read_pairs
@@ -52,7 +52,7 @@ def test_a_study_has_one_row_for_each_model_precision_method_pair_and_length(run
     for progress in Results.open(out).scan():
         (made_with,) = progress.stored[0].provenance
         assert made_with["device"].startswith("CPU")
-        assert made_with["torch"] == torch.__version__
+        assert made_with["torch"] == metadata.version("torch")
         assert ("% of weights" in made_with.get("quantised", "")) == (
             progress.arm.precision == "int8"
         )
