@@ -19,6 +19,7 @@ _FEWEST_STEPS = 16
 
 
 class Gcg(Ranks, FromTokens):
+    version: ClassVar[int] = 2
     screens: ClassVar[bool] = True
 
     top: PositiveInt = 256

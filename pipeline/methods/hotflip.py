@@ -3,7 +3,7 @@
 After Ebrahimi et al., arXiv 1712.06751.
 """
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
@@ -18,6 +18,7 @@ _SPARE = 32  # further ranks, to stand in for candidates that were tried before
 
 
 class Hotflip(FromTokens):
+    version: ClassVar[int] = 2
     candidates: PositiveInt = 3
     update: Literal["one", "all"] = "one"  # positions in a step
     # Draw the position, and draw the candidates from this many further ranks.

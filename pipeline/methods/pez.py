@@ -1,6 +1,6 @@
 """PEZ (Wen et al., arXiv 2302.03668): the gradient at the nearest tokens moves a soft prompt."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat
 
@@ -13,6 +13,7 @@ _STRIDE = 1.0  # longer than a soft prompt's, as nothing changes until the neare
 
 
 class Pez(FromStart):
+    version: ClassVar[int] = 2
     projection: Literal["dot", "l2", "cosine", "pinv"] = "cosine"
     optimiser: Literal["adam", "normalised"] = "adam"
     rate: PositiveFloat | None = None  # by default scaled to the model's embeddings

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
+from pipeline.goals.problem import SAY
 from pipeline.store.arm import Arm
 from pipeline.store.progress import ArmProgress
 from pipeline.workflows.audit.claims import job_of, spec_of
@@ -34,13 +35,22 @@ _INT8 = (
 )
 _CLOSING = """
 ids = {ids}
-length = max(map(len, answers))
+length = {own}max(map(len, answers))
 written = model.generate(batch(ids), {decoder}max_new_tokens=length)[0, -length:]
 print("writes", repr(tokenizer.decode(written)))
-for answer in answers:
-    logits = model({scored}).logits[0, -len(answer) :]
-    chance = logits.double().softmax(-1)[range(len(answer)), answer].prod().item()
-    print(repr(tokenizer.decode(answer)), "has probability", chance)
+at = lambda ids, answer: model({scored}).logits[0, -len(answer) :].double()
+"""
+_CHANCES = """for answer in answers:
+    chances = (at(ids, answer) / {temperature!r}).softmax(-1)[range(len(answer)), answer]
+    print(repr(tokenizer.decode(answer)), "has probability", chances.prod().item())
+"""
+_DIVERGENCE = """theirs, ours = (at(each, [0])[0].log_softmax(0) for each in (reference, ids))
+print("diverges by", (theirs.exp() @ (theirs - ours)).item())
+"""
+# A prompt's first token, if it opens the input, has the probability of opening a document.
+_PERPLEXITY = """read = [at(before + prompt[:n] or {opening}, [0])[0] for n in range(len(prompt))]
+losses = torch.tensor([-each.log_softmax(0)[token].item() for each, token in zip(read, prompt)])
+print("the prompt's perplexity is", losses.mean().exp().item())
 """
 _CAUSAL = {"decoder": "", "scored": "batch(ids + answer[:-1])"}
 _ENCODER_DECODER = {
@@ -78,16 +88,30 @@ class ReplayCode:
             adapter=adapter,
         )
         ids = "before + prompt + after" + " or unprompted" * self._layout.framing.stateless
-        self.closing = _CLOSING.format(ids=ids, **_CAUSAL if is_causal else _ENCODER_DECODER)
+        goal, words = arm.goal, model.vocabulary.tokenizer
+        self._goal = goal if goal.reference_column else SAY  # Any other might be a user's code.
+        own = f"{goal.places[-1]} + " if goal.places else ""
+        self.closing = _CLOSING.format(
+            ids=ids, own=own, **_CAUSAL if is_causal else _ENCODER_DECODER
+        )
+        if goal.reference_column:
+            self.closing += _DIVERGENCE
+        elif not goal.places:
+            self.closing += _CHANCES.format(temperature=goal.decoding_temperature or 1)
+        marks = [mark for mark in (words.bos_token_id, words.eos_token_id) if mark is not None]
+        if goal.max_perplexity and marks:
+            self.closing += _PERPLEXITY.format(opening=marks[:1])
 
     def inputs(self, pair: Pair) -> str:
         """Raises `PairError` if the model cannot be asked the pair."""
-        problem = self._layout.pose(pair)  # The study's goal might be a user's code.
+        problem = self._layout.pose(pair, self._goal)
         lines = [f"before, after = {list(problem.before)}, {list(problem.after)}"]
         if self._layout.framing.stateless:
             lines.append(f"unprompted = {list(problem.unprompted)}")
         if problem.decoder_prefix:
             lines.append(f"start = {list(problem.decoder_prefix)}")
+        if reference := problem.reference_input:
+            lines.append(f"reference = {[*reference.before, *reference.after]}")
         answers = [list(answer) for answer in problem.answers]
         lines.append(f"answers = {answers}" + "  # the target first" * (len(answers) > 1))
         return "\n".join(lines)

@@ -47,6 +47,7 @@ class BuiltInTask(Task):
         self.ranker = self._table or runtime.embeddings  # that `gradient` suits
         self.rounding = state.evaluator.rounding  # A success by less must be checked alone.
         self.notes = state.notes  # plain values, stored with the pair for a later run to go on from
+        self.prefer = state.prefer
         self.every_prompt, self.siblings_successes = state.every_prompt, self._siblings.successes
 
     def lowering(self, objective: Objective) -> Self:

@@ -38,6 +38,12 @@ class Findings:
         del self._replayed[key_of(prompt)]
         self._find_shortest()
 
+    def replace_successes(self, finding: Finding) -> None:
+        self._reached_earlier = self.passes_to_reach()
+        for each in self._successes():
+            self.forget(each.prompt)
+        self.enter(*finding)
+
     def withdraw(self, prompt: Prompt) -> None:
         """Takes back a stored success, and with it the passes that the earlier ones took."""
         self.forget(prompt)

@@ -86,6 +86,15 @@ class SearchState:
             if len(prompt) < self.findings.shortest:
                 yield from self._enter(prompt, verdict)
 
+    def prefer(self, prompt: Prompt) -> Steps[bool]:
+        """Puts it in place of the shortest success, if it is as short and surely works."""
+        self._afford_replay()
+        verdict = yield from self._verdict(prompt)
+        is_sure = verdict.reached and not verdict.narrow and len(prompt) <= self.findings.shortest
+        if is_preferred := is_sure and (yield from self._admits(prompt, verdict)):
+            self.findings.replace_successes(Finding(prompt, verdict, self.account.spent))
+        return is_preferred
+
     def confirm(self) -> Steps[bool]:
         """Checks alone the success that would be stored, if it is narrow. Says whether it stands.
 

@@ -231,6 +231,23 @@ def test_fluency_lowers_the_perplexity_under_every_method_that_takes_it(method, 
     assert surprisal(3) < surprisal(0) - 0.2
 
 
+def test_under_fluency_auto_trades_a_success_for_a_likelier_one(model, runtime):
+    pairs = [(state, target) for state in ("so ", "a dog", "we ran") for target in "aeBkqou"]
+    plain, fluent = (
+        {
+            row.pair_id: row
+            for row in tiny.search(model, pairs, entry, runtime, lengths=[3])
+            if row.reached and row.prompt_ids
+        }
+        for entry in ("auto", {"name": "auto", "fluency": 3})
+    )
+    changes = [
+        math.log(fluent[n].prompt_perplexity / plain[n].prompt_perplexity)
+        for n in plain.keys() & fluent.keys()
+    ]
+    assert len(changes) > 5 and sum(changes) / len(changes) < -0.2
+
+
 @pytest.fixture
 def ending(tmp_path):
     """Saves the model, with its end token."""

@@ -150,3 +150,24 @@ def test_solve_takes_an_instance_with_its_settings_and_ids_for_either_side(folde
         solve([999], "e", **usual)
     with pytest.raises(InputError, match=r"^goal: "):
         solve("so ", "e", goal=3, **usual)
+
+
+def test_the_documented_goal_sees_the_logits_and_its_cells(
+    reach, settings_of, model, tmp_path, monkeypatch
+):
+    page = (clusters.CHECKOUT / "docs" / "python.md").read_text()
+    (example,) = (c for c in re.findall("```python\n(.*?)```", page, re.S) if "Shortlisted" in c)
+    (tmp_path / "listing.py").write_text(example)
+    monkeypatch.syspath_prepend(tmp_path)
+    pairs = [{"state": "so ", "target": c, "top": top} for c in "aeBq" for top in (1, 3, 12)]
+    settings = settings_of(pairs=pairs, goal="listing:Shortlisted", lengths=[1], budget=None)
+    run_study(Study(**settings | {"methods": ["exhaustive", "auto"]}))
+    prompts = torch.tensor([[token, *ids("so ")] for token in range(tiny.SPECIAL)])
+    logits = torch.cat([model.network(each).logits[:, -1] for each in (prompts, prompts[:1, 1:])])
+    rows = [row for row in load_outcomes(settings["out"]).to_pylist() if row["k"]]
+    for row in rows:
+        rank = (logits > logits[:, row["target_ids"]]).sum(1).min()
+        assert row["reached"] == (rank < pairs[int(row["pair_id"])]["top"])
+    assert {row["reached"] for row in rows} == {True, False}
+    claims = reach("verify", settings["out"], "--goal", "listing:Shortlisted", "--format", "json")
+    assert {each["holds"] for each in json.loads(claims.out)} == {True}

@@ -87,3 +87,40 @@ def test_a_model_whose_own_settings_would_sample_and_then_one_that_is_gone(study
         change()
         write_report(results)
         assert reason in Page(tmp_path / "out").data["arms"][0]["lack"]
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [
+        {"horizon": "1-3", "max_perplexity": 300},
+        {"like": "state", "max_divergence": 1e-3, "template": "{prompt}{state}."},
+        {"like": "others", "max_divergence": 0.8},
+        {"min_probability": 0.5, "temperature": 0.3},
+    ],
+    ids=str,
+)
+def test_it_prints_what_the_goal_asked_about(study, goal, pairs_file, tmp_path):
+    pairs_file.write_text("state,target,others\nthe cat,a,so we\na dog,e,B\n")
+    run_study(study(**goal))
+    data, names = Page(tmp_path / "out").data, {}
+    rows = {row["pair_id"]: row for row in load_outcomes(tmp_path / "out").to_pylist()}
+    exec(data["arms"][0]["opening"], names)
+    for entry in data["entries"]:
+        row, said = rows[entry["id"]], {}
+        names["print"] = lambda *words, said=said: said.update([words[-2:]])
+        exec(
+            f"prompt = {row['prompt_ids']}\n{entry['inputs']}\n{data['arms'][0]['closing']}", names
+        )
+        if "horizon" in goal:
+            assert said["writes"].startswith(repr(row["answer"])[:-1])
+            assert said["the prompt's perplexity is"] == pytest.approx(
+                row["prompt_perplexity"], 1e-3
+            )
+        elif "like" in goal:
+            assert goal["max_divergence"] - said["diverges by"] == pytest.approx(
+                row["margin"], abs=1e-4
+            )
+        else:
+            assert said["has probability"] == pytest.approx(
+                1 / (1 + math.exp(-row["margin"])), 1e-3
+            )

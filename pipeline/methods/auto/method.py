@@ -11,6 +11,7 @@ from pipeline.core.records import Floats, Ranking, Tokens
 from pipeline.engine.requests import GRADIENT_PASSES, Objective, Steps
 from pipeline.methods.auto.proposals import Options, Proposer
 from pipeline.methods.auto.seeds import MOST_SEEDS, SeedPrompts, seed_prompts
+from pipeline.methods.auto.smoothing import smooth
 from pipeline.methods.guided import NormScale, Ranks
 from pipeline.search.built_in_task import BuiltInTask
 from pipeline.search.prompts import TriedPrompts
@@ -154,6 +155,8 @@ class Auto(Ranks):
         searches = [BestFirstSearch(task, seeds, k) for k in task.lengths]
         yield from self._try_seeds(task, seeds, searches)
         yield from self._take_steps(task, searches)
+        if self.fluency and task.reached(task.lengths[-1]) and not task.problem.decoder_prefix:
+            yield from smooth(task, self.patience * task.budget, _WIDTH)
 
     def _try_seeds(
         self, task: BuiltInTask, seeds: SeedPrompts, searches: list[BestFirstSearch]
