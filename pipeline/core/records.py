@@ -1,6 +1,7 @@
 """The plain values that pass between the layers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -56,6 +57,8 @@ class Claim:
     echo: bool | None = None
     given: Pair | None = None  # as the user gave it, where `pair` is as a model read it
     own: bool = False  # whether it is replayed under the model that found it
+    # Whether the pair does, under each model and precision for which that is known.
+    needs_prompt: Mapping[tuple[str, str], bool] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

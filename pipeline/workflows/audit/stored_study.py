@@ -1,5 +1,6 @@
 """A study as its folder describes it, for the commands that follow one up."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -50,6 +51,16 @@ class StoredStudy:
             yield for_other_models(
                 claims_of(self._results, each, self._table, self.goal), each, trust
             )
+
+    def needs_prompt(self) -> dict[str, dict[tuple[str, str], bool]]:
+        """For each pair, under each stored model and precision that has been asked it."""
+        needs: dict[str, dict[tuple[str, str], bool]] = defaultdict(dict)
+        asked = (ds.field("k") == 0) & ds.field("error").is_null()
+        for each in (each for each in self._own if each.arm.model in self.specs):
+            rows = self._results.rows(each).to_table(["pair_id", "reached"], filter=asked)
+            for pair_id, reached in zip(*rows.to_pydict().values(), strict=True):
+                needs[pair_id][each.arm.model, each.arm.precision] = not reached
+        return needs
 
     def searched_rows(self) -> int:
         """How many of the pairs there are, up to the last that has results."""

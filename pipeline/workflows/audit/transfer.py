@@ -63,7 +63,11 @@ class Transfer:
         self._check = cache(lambda name, precision: check_precision(self._models[name], precision))
         self._arms: list[tuple[ModelInfo, str, Experiment]] = []
         places = {pair.pair_id: row for row, pair in enumerate(study.pairs)}
-        prompted = [[claim for claim in claims if claim.prompt_ids] for claims in study.claims()]
+        needs = study.needs_prompt()
+        prompted = [
+            [replace(c, needs_prompt=needs[c.pair.pair_id]) for c in claims if c.prompt_ids]
+            for claims in study.claims()
+        ]
         if not any(prompted):
             raise InputError(f"{results.root.name} holds no token prompt that reaches a pair.")
         for source, claims in zip(study.arms, prompted, strict=True):
@@ -121,12 +125,15 @@ class Transfer:
 def transfer_shard(
     goal: Goal, source: Row, runtime: Runtime, claims: Sequence[Claim], shard: ShardState
 ) -> Steps[dict[str, pa.Table]]:
-    """Each pair is also replayed with no prompt, which this model may not need."""
+    """This model may need no prompt for a pair. Unless the study knows, that is replayed too."""
     shard.bookmarks.clear()  # The new rows say all that there is to know.
-    blank = [replace(claim, prompt="", prompt_ids=[]) for claim in claims]
+    own = runtime.model.name, runtime.model.precision
+    blank = [replace(c, prompt="", prompt_ids=[]) for c in claims if own not in c.needs_prompt]
     replay = partial(replay_claims, goal, source["source"], runtime, alone=False)
     tables = yield Parallel([replay(claims, shard), replay(blank, shard)])
     prompted, unprompted = (each["replays"].to_pylist() for each in tables)
+    bases = {c.pair.pair_id: {"holds": not c.needs_prompt.get(own), "error": None} for c in claims}
+    bases |= {row["pair_id"]: row for row in unprompted}
     rows = [
         vars(pair_for(claim, runtime.model.vocabulary))
         | {"state_ids": claim.pair.state_ids}
@@ -135,6 +142,6 @@ def transfer_shard(
         | {"goal": goal.name, "prompt": claim.prompt, "prompt_ids": claim.prompt_ids}
         | {"needs_prompt": None if base["error"] else not base["holds"]}
         | {"error": row["error"] or base["error"]}
-        for claim, row, base in zip(claims, prompted, unprompted, strict=True)
+        for claim, row, base in zip(claims, prompted, bases.values(), strict=True)
     ]
     return {TRANSFER.name: pa.Table.from_pylist(rows, TRANSFER.schema)}
