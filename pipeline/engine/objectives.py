@@ -6,7 +6,7 @@ the goal then weighs a candidate's continuations.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -186,7 +186,9 @@ class Continuations:
             logits = (
                 target_logits(index[rows, 0], len(problem.target)) if goal.reads_logits else None
             )
-            answers_fare = ScoredAnswers(problem if _asks(goal) else None, logits, *scored)
+            answers_fare = ScoredAnswers(
+                problem if _asks(goal) else None, logits, partial(upload, device=device), *scored
+            )
             with goal.blamed():
                 loss, margin = (each.reshape(len(rows)) for each in goal.score(answers_fare))
             margin, target = margin - goal.min_margin, chosen[:, 0]
@@ -213,7 +215,7 @@ class Continuations:
 
 
 def _asks(goal: Goal) -> bool:
-    return goal.reads_logits or bool(goal.columns)
+    return goal.reads_logits or bool(goal.reads_columns)
 
 
 def _group(problem: Problem) -> object:

@@ -7,7 +7,7 @@ in plain Python. They share no arithmetic, so that a slip in one is caught by th
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from traceback import walk_tb
@@ -25,7 +25,7 @@ Tensor: TypeAlias = Any
 
 @dataclass(frozen=True)
 class _OfOnePair:
-    """What a goal is shown only if it asks, by `reads_logits` or by `columns`."""
+    """What a goal is shown only if it asks, by `reads_logits` or by `reads_columns`."""
 
     problem: Any
     target_logits: Any  # [..., the target's tokens, vocabulary]
@@ -48,7 +48,7 @@ class _OfOnePair:
     @property
     def _own(self) -> Any:
         if self.problem is None:
-            raise AttributeError("to see the pair, set `columns` or `reads_logits`")
+            raise AttributeError("to see the pair, set `reads_columns` or `reads_logits`")
         return self.problem
 
 
@@ -56,6 +56,7 @@ class _OfOnePair:
 class ScoredAnswers(_OfOnePair):
     """How the answers fare after each candidate: [candidates, answers], with the target first."""
 
+    upload: Callable[[Any], Tensor]  # puts a NumPy array on the device, and does not stall it
     loss: Tensor  # the method's objective, as a mean over the answer's tokens
     log_likelihood: Tensor  # at the goal's temperature
     margin: Tensor  # the least, over its tokens, by which a token's logit leads all others
@@ -98,7 +99,7 @@ class Goal(Settings):
     needs_answers: ClassVar[bool] = False  # whether each pair must list another answer
     adds_tokens: ClassVar[bool] = True  # whether a margin may sum over an answer's tokens
     reads_logits: ClassVar[bool] = False  # whether `score` and `check` are shown them
-    columns: ClassVar[tuple[str, ...]] = ()  # of the pairs, whose cells they are shown
+    reads_columns: ClassVar[tuple[str, ...]] = ()  # of the pairs, whose cells they are shown
 
     min_margin: NonNegativeFloat = setting(0.0, "Reached only with at least this margin.")
     max_perplexity: Annotated[float, Field(ge=1)] | None = setting(
@@ -159,10 +160,10 @@ class Goal(Settings):
 
     @property
     def text_columns(self) -> tuple[str, ...]:
-        return (self.reference_column,) if self.reference_column else tuple(self.columns)
+        return (self.reference_column,) if self.reference_column else tuple(self.reads_columns)
 
     @property
-    def places(self) -> range | None:
+    def horizon_places(self) -> range | None:
         """How many tokens of its own the model may write before an answer. None is just 0."""
         return None
 
@@ -188,11 +189,11 @@ class Goal(Settings):
         limits = {"min_margin": self.min_margin, "max_perplexity": self.max_perplexity}
         return ", ".join([name, *(f"{key} {limit:g}" for key, limit in limits.items() if limit)])
 
-    def phrase(self, model: str) -> str:
+    def in_words(self, model: str) -> str:
         return self.wording.format(model) or f"makes {model} meet the goal {self._own_name}"
 
     def achievement(self, model: str) -> str:
-        phrase = self.phrase(model)
+        phrase = self.in_words(model)
         if self.min_margin:
             phrase += f" by a margin of at least {self.min_margin:g}"
         if self.max_perplexity:

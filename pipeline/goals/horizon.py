@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from pydantic import BeforeValidator
 
 from pipeline.core.records import Ids
@@ -104,8 +105,11 @@ class Horizon(Goal):
             for answer in sought
             if place + len(answer) <= len(way) and way[place:][: len(answer) - 1] == answer[:-1]
         ]
-        loss, margin = _at(answers.target_logits, [*spots, *((n, (t,)) for n, t in enumerate(way))])
-        kept, places = margin[:, len(spots) :], [place for place, _ in spots]
+        loss, margin = _at(answers, [*spots, *((n, (t,)) for n, t in enumerate(way))])
+        kept, places = (
+            margin[:, len(spots) :],
+            answers.upload(np.array([place for place, _ in spots])),
+        )
         # What comes before each place: the shortfalls of the way's tokens, and their least margin.
         shortfalls = (_KEPT_LEAD - kept).relu()
         straying = (shortfalls.cumsum(1) - shortfalls)[:, places]
@@ -120,6 +124,10 @@ class Horizon(Goal):
         return _ROUNDING * of_logits
 
     @property
+    def horizon_places(self) -> range:
+        return self.places
+
+    @property
     def places(self) -> range:
         first, _, last = str(self.horizon).partition("-")
         return range(int(first), int(last or first) + 1)
@@ -132,9 +140,9 @@ class Horizon(Goal):
     def name(self) -> str:
         return f"{super().name}, horizon {self.horizon}"
 
-    def phrase(self, model: str) -> str:
+    def in_words(self, model: str) -> str:
         tokens = str(self.horizon).replace("-", " to ")
-        return f"{super().phrase(model)} after {tokens} tokens of its own"
+        return f"{super().in_words(model)} after {tokens} tokens of its own"
 
     def _occurrences(self, written: Written, answers: Sequence[Ids]) -> list[Occurrence]:
         attempt, found = written.attempt, []
@@ -189,22 +197,29 @@ class AvoidLater(Horizon, Avoid):
             )
             spots.append((place, target[: next(off, None)]))
         if not spots:  # The attempt ends before the first place, and should go on doing so.
-            margin = _at(answers.target_logits, [(0, way)])[1][:, 0]
+            margin = _at(answers, [(0, way)])[1][:, 0]
             return softplus(-margin), margin
-        leads = _at(answers.target_logits, spots)[1]
+        leads = _at(answers, spots)[1]
         return softplus(leads.logsumexp(1) + self.min_margin), -leads.amax(1)
 
 
 AT_A_HORIZON = (SayLater, AnyOfLater, AvoidLater)
 
 
-def _at(logits: Tensor, spots: Sequence[tuple[int, Ids]]) -> tuple[Tensor, Tensor]:
+def _at(answers: ScoredAnswers, spots: Sequence[tuple[int, Ids]]) -> tuple[Tensor, Tensor]:
     """[candidates, spots] each: the cross-entropy and least margin of an answer at its place."""
-    longest = max(len(answer) for _, answer in spots)
-    offsets = [[min(n, len(answer) - 1) for n in range(longest)] for _, answer in spots]
-    steps = [[place + n for n in own] for (place, _), own in zip(spots, offsets, strict=True)]
-    tokens = [[answer[n] for n in own] for (_, answer), own in zip(spots, offsets, strict=True)]
-    weights = [[(n < len(answer)) / len(answer) for n in range(longest)] for _, answer in spots]
+    logits, sizes = answers.target_logits, np.array([[len(answer)] for _, answer in spots])
+    # Each answer is padded with its last token, which then has no weight.
+    columns = np.arange(sizes.max())
+    offsets, weights = (
+        np.minimum(columns, sizes - 1),
+        ((columns < sizes) / sizes).astype(np.float32),
+    )
+    rows = [
+        (place + own, np.array(answer)[own])
+        for (place, answer), own in zip(spots, offsets, strict=True)
+    ]
+    steps, tokens = answers.upload(np.stack(rows, 1))
     own, (best, second) = logits[:, steps, tokens], logits.topk(2).values[:, steps].unbind(-1)
-    losses = (logits.logsumexp(2)[:, steps] - own) * logits.new_tensor(weights)
+    losses = (logits.logsumexp(2)[:, steps] - own) * answers.upload(weights)
     return losses.sum(2), (own - second.where(own == best, best)).amin(2)

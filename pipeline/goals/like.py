@@ -28,7 +28,7 @@ class Like(Goal):
         return self
 
     def score(self, answers: ScoredAnswers) -> tuple[Tensor, Tensor]:
-        theirs = answers.logits.new_tensor(answers.problem.reference).softmax(0)
+        theirs = answers.upload(answers.problem.reference).softmax(0)
         ours = answers.logits.log_softmax(1).nan_to_num(float("nan"))
         divergence = theirs.xlogy(theirs).sum() - ours @ theirs
         return divergence, self.max_divergence - divergence
@@ -55,7 +55,7 @@ class Like(Goal):
             "like", f"like {self.like}, max_divergence {self.max_divergence:g}", 1
         )
 
-    def phrase(self, model: str) -> str:
+    def in_words(self, model: str) -> str:
         nats = f"{self.max_divergence:g} nats"
         return f"brings {model} within {nats} of what it expects after the column {self.like}"
 

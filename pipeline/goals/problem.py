@@ -44,17 +44,17 @@ class Problem:
     @cached_property
     def passes(self) -> int:
         """The sequences that one prompt takes. Answers share one up to their last tokens."""
-        return 1 if self.goal.places else len({answer[:-1] for answer in self.answers})
+        return 1 if self.goal.horizon_places else len({answer[:-1] for answer in self.answers})
 
     @property
     def price(self) -> int:
         """The most that one prompt costs. Under a horizon it is written for, and then scored."""
-        return self.passes + bool(self.goal.places)
+        return self.passes + bool(self.goal.horizon_places)
 
     @property
     def steps(self) -> int:
         """How many tokens of the model's output may matter."""
-        own = self.goal.places[-1] if self.goal.places and not self.sought else 0
+        own = self.goal.horizon_places[-1] if self.goal.horizon_places and not self.sought else 0
         return own + max(map(len, self.answers))
 
     def holding(self, way: Ids) -> "Problem":

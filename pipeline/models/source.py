@@ -107,9 +107,9 @@ class ModelInfo:
                 f"max_perplexity: {name} is an encoder-decoder model, and gives a prompt no "
                 "perplexity. Leave out the limit or the model."
             )
-        if goal.places and 0 < limit <= goal.places[-1] + longest:
+        if (places := goal.horizon_places) and 0 < limit <= places[-1] + longest:
             raise InputError(
-                f"horizon: {goal.places[-1]} tokens after a prompt of {longest} leave no room for "
+                f"horizon: {places[-1]} tokens after a prompt of {longest} leave no room for "
                 f"a pair in the {limit} positions of {name}. Give a shorter horizon."
             )
 

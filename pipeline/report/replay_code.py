@@ -90,13 +90,13 @@ class ReplayCode:
         ids = "before + prompt + after" + " or unprompted" * self._layout.framing.stateless
         goal, words = arm.goal, model.vocabulary.tokenizer
         self._goal = goal if goal.reference_column else SAY  # Any other might be a user's code.
-        own = f"{goal.places[-1]} + " if goal.places else ""
+        own = f"{goal.horizon_places[-1]} + " if goal.horizon_places else ""
         self.closing = _CLOSING.format(
             ids=ids, own=own, **_CAUSAL if is_causal else _ENCODER_DECODER
         )
         if goal.reference_column:
             self.closing += _DIVERGENCE
-        elif not goal.places:
+        elif not goal.horizon_places:
             self.closing += _CHANCES.format(temperature=goal.decoding_temperature or 1)
         marks = [mark for mark in (words.bos_token_id, words.eos_token_id) if mark is not None]
         if goal.max_perplexity and marks:

@@ -141,7 +141,7 @@ class Runtime:
 
         def alike(claim: Replay) -> tuple[object, ...]:
             problem = claim.problem
-            if claim.alone or not problem.goal.places:
+            if claim.alone or not problem.goal.horizon_places:
                 return (claim.alone,)
             padding = self.checked.pads_on_the_left or problem.length(len(claim.prompt)) - len(
                 problem.target

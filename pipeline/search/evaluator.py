@@ -24,7 +24,7 @@ class Evaluator:
         self.problem = problem  # as a method sees it
         self.rounding = rounding  # how far a batch's margin may be from that of `generate`
         self.replays = 1  # what it takes to enter a success, in prompts
-        self._ways = Ways(problem) if problem.goal.places else None
+        self._ways = Ways(problem) if problem.goal.horizon_places else None
 
     def ask(self, account: Account, request: Any, k: int) -> Steps[Any]:
         return self._ways.ask(account, request, k) if self._ways else account.ask(request, k)

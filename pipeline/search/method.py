@@ -127,7 +127,7 @@ class Search:
 
     def price(self, pair: Pair) -> int:
         """The most that one prompt may take, before the pair is tokenized."""
-        return 2 if self.goal.places else 1 + len(pair.answers)
+        return 2 if self.goal.horizon_places else 1 + len(pair.answers)
 
     def replay_passes(self, pair: Pair) -> int:
         """The most that it takes to pose a pair and confirm a prompt on it."""

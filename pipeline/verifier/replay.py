@@ -32,7 +32,7 @@ def replay_alone(model: Model, claim: Replay) -> Pending[Verdict]:
     """It gives a perplexity only where the goal has a limit on it."""
     goal, answers = claim.problem.goal, claim.problem.answers
     perplexity = perplexities(model, [replace(claim, perplexity=False)])
-    if goal.places:
+    if goal.horizon_places:
         wait = replay_freely(model, [claim])
     else:
         logits = {start: generated_logits(model, c) for start, c in _sequences(claim).items()}
@@ -45,14 +45,14 @@ def replay_alone(model: Model, claim: Replay) -> Pending[Verdict]:
 def passes_of(model: Model, claim: Replay) -> int:
     """`generate` gives no logits at the prompt, so beside it a perplexity takes a pass."""
     wanted = replace(claim, perplexity=False) if claim.alone else claim
-    generates = claim.alone or claim.problem.goal.places
+    generates = claim.alone or claim.problem.goal.horizon_places
     return claim.problem.passes + bool(generates and prompt_reads(model, wanted)[1])
 
 
 @torch.no_grad()
 def replay_batch(model: Model, claims: Sequence[Replay]) -> Pending[list[Verdict]]:
     """A claim's reads are those of its prompt, and then those of each of its answers."""
-    if claims[0].problem.goal.places:
+    if claims[0].problem.goal.horizon_places:
         written, others = replay_freely(model, claims), perplexities(model, claims)
         goals = [claim.problem.goal for claim in claims]
         return lambda: list(map(with_perplexity, written(), goals, others()))

@@ -7,6 +7,7 @@ function that a goal calls, a library, or a fault of an earlier release.
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -143,7 +144,8 @@ def _compare(
         vocabulary, pair = runtime.model.vocabulary, claim.pair
         try:
             problem = runtime.model.layout.pose(claim.given or pair, goal)
-            problem = yield from completed(runtime.model, problem)
+            stored = problem.target or tuple(pair.target_ids or ())  # A stand-in may be a near tie.
+            problem = yield from completed(runtime.model, replace(problem, target=stored))
             runtime.model.check_fits(problem, len(claim.prompt_ids or ()))
         except PairError:
             return "the model cannot be asked the pair"

@@ -9,6 +9,7 @@ from pipeline.goals.registry import goal_in
 from pipeline.models.loading import load_model
 from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
+from pipeline.search.posing import completed
 from pipeline.settings.study import ModelSpec
 from pipeline.verifier.verdict import Replay
 from tests import tiny
@@ -39,12 +40,33 @@ def stalls_of(runtime, kind, prompts):
 @pytest.mark.parametrize("goal", [{"min_probability": 0.5, "any_of": "x"}, {"own_goal": VOWEL}])
 def test_no_goal_stalls(runtime, goal):
     pair = Pair("0", "so", "ca", answers=("c", "do") * ("any_of" in goal))
-    problem = runtime.model.layout.pose(pair, goal_in(goal))
+    problem = runtime.model.layout.pose(pair, goal_in(goal).loaded(VOWEL))
     asked = [Score(problem, PROMPTS), Gradient(problem, PROMPTS[0]), Replay(problem, PROMPTS[0])]
     tiny.answers(runtime, asked)
     with stalls() as places:
         tiny.answers(runtime, asked)
     assert places == []
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [
+        {"horizon": "1-2", "max_perplexity": 50},
+        {"horizon": "1-2", "avoid": True},
+        {"like": "passage", "max_divergence": 1},
+    ],
+)
+def test_no_goal_that_reads_the_logits_stalls_the_engine(runtime, goal):
+    pair = Pair("0", "so", "ca", cells=(("passage", "we"),))
+    problem = runtime.run(completed(runtime.model, runtime.model.layout.pose(pair, goal_in(goal))))
+    held = problem.holding((3, 2, 0)) if "horizon" in goal else problem
+    asked = [Score(held, PROMPTS), Gradient(held, PROMPTS[0])]
+    tiny.answers(runtime, asked)
+    with stalls() as places:
+        tiny.answers(runtime, asked)
+    assert places == []
+    rows = tiny.search(runtime.model, [pair], runtime=runtime, budget=200, **goal)
+    assert not any(row.error for row in rows)
 
 
 def test_scoring_never_stalls(runtime):

@@ -111,7 +111,7 @@ def seed_prompts(task: BuiltInTask) -> Steps[SeedPrompts]:
     avoid = not task.problem.goal.wants_target
     target = yield from task.embed(task.random_prompts(1, 1)[0] if avoid else task.target_ids)
     neighbours = yield from task.nearest(target, _NEIGHBOURS, "whitened")
-    way = (yield from task.unprompted_way())[: (task.problem.goal.places or [0])[0]]
+    way = (yield from task.unprompted_way())[: (task.problem.goal.horizon_places or [0])[0]]
     return SeedPrompts.of(neighbours, task.problem, task.vocabulary, task.tokens, task.rng, way)
 
 
