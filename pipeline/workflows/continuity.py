@@ -36,8 +36,8 @@ from pipeline.store.shard_state import ShardState
 from pipeline.store.writer import begun_arms, preview
 from pipeline.verifier.verdict import Replay, Verdict
 from pipeline.workflows.audit.claims import claims_of, pairs_of
+from pipeline.workflows.audit.old_texts import described
 from pipeline.workflows.audit.replay import load_of
-from pipeline.workflows.old_texts import described
 from pipeline.workflows.plan import Plan
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,8 @@ from pipeline.store.inputs import rows_by_shard, rows_by_state
 from pipeline.store.kinds.calibration import CALIBRATION, strata_ends
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
+from pipeline.workflows.audit.old_texts import recheck_pair
 from pipeline.workflows.audit.stored_study import StoredStudy
-from pipeline.workflows.old_texts import recheck_pair
 from pipeline.workflows.plan import Experiment, Inputs, Plan
 
 log = logging.getLogger(__name__)

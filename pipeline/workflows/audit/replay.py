@@ -31,7 +31,7 @@ from pipeline.store.progress import ArmProgress
 from pipeline.store.shard_state import ShardState
 from pipeline.verifier.verdict import LONE_CHECK, Replay
 from pipeline.workflows.audit.claims import Claims, job_of, posed, spec_of
-from pipeline.workflows.old_texts import for_other_models
+from pipeline.workflows.audit.old_texts import for_other_models
 from pipeline.workflows.precision import measured_precision
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
 from pipeline.workflows.audit.claims import claims_of, pairs_of, spec_of
-from pipeline.workflows.old_texts import for_other_models
+from pipeline.workflows.audit.old_texts import for_other_models
 
 
 class StoredStudy:

@@ -23,9 +23,9 @@ from pipeline.store.kinds.transfer import TRANSFER
 from pipeline.store.results import Results
 from pipeline.store.shard_state import ShardState
 from pipeline.workflows.audit.claims import pair_for
+from pipeline.workflows.audit.old_texts import recheck_transfer
 from pipeline.workflows.audit.replay import precision_for, replay_claims
 from pipeline.workflows.audit.stored_study import StoredStudy
-from pipeline.workflows.old_texts import recheck_transfer
 from pipeline.workflows.plan import Experiment, Inputs, Plan
 
 log = logging.getLogger(__name__)

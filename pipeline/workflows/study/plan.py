@@ -23,7 +23,7 @@ from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.kinds.universal import UNIVERSAL
 from pipeline.store.results import Results
 from pipeline.store.writer import begun_arms
-from pipeline.workflows.old_texts import recheck_length, recheck_pair
+from pipeline.workflows.audit.old_texts import recheck_length, recheck_pair
 from pipeline.workflows.plan import Experiment, Inputs, Plan
 from pipeline.workflows.study.growth import never_begun, with_stored_columns, with_stored_pairs
 from pipeline.workflows.study.questions import warn_of_questions
