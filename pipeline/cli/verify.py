@@ -46,8 +46,8 @@ def verify(
     """Replay each claimed success, under its own model or any other.
 
     For a file, the goal and framing flags of `reach run` say what it claims. Results know theirs,
-    but a user's own goal must be named with --goal. It runs in this process
-    unless --workers is given.
+    but a user's own goal must be named with --goal. It runs in this process unless --workers is
+    given.
     """
     flags.setdefault("workers", 0)
     goal, framing = among_flags(GoalSettings, flags), among_flags(Framing, flags)

@@ -129,6 +129,7 @@ def posed(claim: Claim, goal: Goal, layout: Layout) -> tuple[str, Problem, Promp
 def _as_typed(layout: Layout, problem: Problem, text: str) -> tuple[Problem, Prompt]:
     """The prompt is the tokens that typing the text brings, so that it has a perplexity."""
     typed = layout.typed(problem, text)
+    layout.check_tokens("model's input", typed.after or typed.unprompted)
     start = shared_prefix(typed.after, problem.before)
     end = len(typed.after) - shared_prefix(typed.after[start:][::-1], problem.after[::-1])
     around = replace(typed, before=typed.after[:start], after=typed.after[end:])

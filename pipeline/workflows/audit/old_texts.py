@@ -100,5 +100,5 @@ def recheck_transfer(
 
 
 def _has_other_text(layout: Layout, problem: Problem, rows: Sequence[Row]) -> bool:
-    prompted = (row for row in rows if row["prompt_ids"])
-    return any(row["prompt"] != layout.prompt_text(problem, row["prompt_ids"]) for row in prompted)
+    texts = {tuple(row["prompt_ids"]): row["prompt"] for row in rows if row["prompt_ids"]}
+    return any(text != layout.prompt_text(problem, ids) for ids, text in texts.items())
