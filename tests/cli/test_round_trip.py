@@ -17,7 +17,7 @@ from pipeline.goals.problem import SAY
 from pipeline.pairs.read import read_pairs
 from pipeline.settings.framing import Framing
 from pipeline.workflows.audit.claim_files import claims_in_file
-from pipeline.workflows.corpus.draw import serialise
+from pipeline.workflows.corpus.drawn_file import serialise
 
 NAMES = ["state", "target", "prompt", "My topic"]
 PIECES = [*"=+-@'\",;|\t\r\n a\ufeff\u2028\x1f", "\r\n", "007", "3.10", "NULL", *NAMES]

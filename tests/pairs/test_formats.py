@@ -15,7 +15,7 @@ import pytest
 
 from pipeline import InputError
 from pipeline.pairs.read import read_pairs
-from pipeline.workflows.corpus.documents import documents
+from pipeline.workflows.corpus.documents import documents, files_of
 
 ROWS = [{"state": f"Le café {number}", "target": " 猫"} for number in range(4)]
 COMPRESSIONS = {
@@ -50,7 +50,7 @@ def rows_in(path):
 
 
 def states_in(path):
-    return [{"state": text, "target": " 猫"} for text in documents(str(path), "state")]
+    return [{"state": text, "target": " 猫"} for text in documents(files_of(str(path)), "state")]
 
 
 def save_to_disk(folder, rows):

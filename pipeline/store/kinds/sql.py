@@ -3,6 +3,7 @@
 ARM = "condition, model, parameters, precision, method, prompt_kind"
 GOAL = "coalesce(goal, 'say')"  # The first release had no other, and no such column.
 ARM_KEY = f"hash(condition, model, precision, method, {GOAL})"
+PASSAGE = "passage_id"  # a column of the pairs. States that share one count as one in an interval.
 # What an interval resamples. Pairs with no state have nothing in common, so each stands alone.
 STATE_KEY = """CASE WHEN len(state_ids) > 0 THEN hash(state_ids)
     WHEN state_ids IS NULL AND state <> '' THEN hash(state) ELSE hash('pair', pair_id) END"""

@@ -28,15 +28,15 @@ _KINDS = ((".txt", ".text", ".raw", ".tokens", *columnar.SUFFIXES, *JSON), DELIM
 _WIKITEXT = "hf://datasets/Salesforce/wikitext/wikitext-103-raw-v1/train-*.parquet"
 
 
-def documents(corpus: str, column: str) -> Iterator[str]:
+def documents(files: Iterable[StoragePath], column: str) -> Iterator[str]:
     """A table's rows, or a text's paragraphs."""
     advice = "Name the one with the text in --column."
     header = Header(((column,),), "document", f'{{"{column}": "..."}}', advice, limited=False)
-    for path in _files_of(corpus):
+    for path in files:
         yield from InputFile(path, streamed=True).documents(header)
 
 
-def _files_of(corpus: str) -> list[StoragePath]:
+def files_of(corpus: str) -> list[StoragePath]:
     if corpus.lower() in ("wikitext", "salesforce/wikitext") and not Path(corpus).exists():
         corpus = _WIKITEXT
     if corpus.startswith("hf://"):

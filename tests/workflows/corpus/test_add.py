@@ -41,6 +41,15 @@ def test_added_states_follow_the_earlier_rows_and_are_those_of_a_larger_draw(
     assert draw(name, 12, "--add", *flags) == rows == draw(name, 3, "--add", *flags)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_nested_states_with_several_kinds_of_target_are_added_as_if_drawn_at_once(draw, name):
+    flags = "--nested", "--targets", "other", "--targets", "ranks:0,3"
+    draw(name, 3, *flags)
+    rows = draw(name, 7, "--add", *flags)
+    assert rows == draw(f"fresh.{name}", 7, *flags)
+    assert [str(row["rank"] or "") != "" for row in rows[:3]][::2] == [False, True]
+
+
 def test_a_users_edits_and_columns_are_kept(draw, tmp_path):
     first = draw("a.csv", 8)
     frame = pd.read_csv(tmp_path / "a.csv", keep_default_na=False).drop(index=1).assign(note="007")
@@ -60,6 +69,8 @@ def test_a_users_edits_and_columns_are_kept(draw, tmp_path):
     [
         (["--seed", 1], "--seed"),
         (["--ids"], "--ids"),
+        (["--nested"], "--nested"),
+        (["--targets", "other"], "--targets"),
         (["--state-lengths", "4,8"], "--state-lengths"),
         (["--targets", "top:1"], "--targets"),
         (["--targets", "next:2"], "--targets"),

@@ -14,7 +14,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from pipeline.core.errors import InputError
 from pipeline.models.loading import load_model
 from pipeline.pairs.read import read_pairs
-from pipeline.workflows.corpus.documents import documents, sample
+from pipeline.workflows.corpus.documents import documents, files_of, sample
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -88,6 +88,46 @@ def test_auto_on_a_gpu_ranks_in_fp32_where_halves_would_tie(draw, monkeypatch, t
     assert rows == draw("--targets", "top:3", "--precision", expected)
 
 
+@pytest.mark.parametrize(
+    ("targets", "ranks"),
+    [("ranks:7,0,2", [0, 2, 7]), ("ranks:5,", [5]), ("ranks:tens", [0, 1, 10])],
+)
+def test_ranks_can_be_listed_or_spaced_by_tens(draw, model, targets, ranks):
+    rows = draw("--targets", targets, "--ids")
+    assert len(rows) == 5 * len(ranks)
+    for row, wanted in zip(rows, ranks * 5, strict=True):
+        logits = model.network(torch.tensor([row["state_ids"]])).logits[0, -1]
+        rank = int((logits > logits[row["target_ids"][0]]).sum())
+        assert rank == int(row["rank"])
+        # Only rows that are no token, or a rank already taken, may have been passed over.
+        passed = logits.argsort(descending=True)[wanted:rank]
+        assert (passed > tiny.SPECIAL).sum() >= len(passed) - (wanted == 1)
+
+
+def test_another_passages_target_is_of_the_corpus_and_not_to_be_expected(draw):
+    rows = draw("--targets", "next:3", "--targets", "other:3", "--states", 20)
+    assert [row["target_kind"] for row in rows] == ["next:3", "other:3"] * 20
+    for true, other in zip(rows[::2], rows[1::2], strict=True):
+        assert true["state"] + true["target"] in TEXT
+        assert other["target"] in TEXT
+        assert other["target"][0] not in true["state"] + true["target"][0]
+    assert len({row["target"] for row in rows[1::2]}) > 10
+    alone = draw("--targets", "other:3", "--states", 20)
+    assert [row["target"] for row in alone] == [row["target"] for row in rows[1::2]]
+
+
+def test_nested_states_end_at_one_place_and_share_their_targets(draw, tmp_path):
+    flags = "--nested", "--state-lengths", "2,4,7", "--targets", "next", "--targets", "top:1"
+    rows = draw(*flags)
+    assert [len(row["state"]) for row in rows] == [2, 2, 4, 4, 7, 7] * 5
+    for number in range(5):
+        own = rows[6 * number :][:6]
+        assert {row["passage_id"] for row in own} == {str(number)}
+        assert all(own[4]["state"].endswith(row["state"]) for row in own)
+        assert [row["target"] for row in own] == [own[4]["target"], own[5]["target"]] * 3
+        assert own[4]["state"] + own[4]["target"] in TEXT
+
+
 def test_labels_are_given_to_every_state(draw):
     rows = draw("--label", " yes", "--label", " no")
     assert [row["target"] for row in rows] == [" yes", " no"] * 5
@@ -126,18 +166,18 @@ def test_every_form_of_a_corpus_gives_the_same_pairs(draw, tmp_path, monkeypatch
 def test_a_folder_stands_for_one_kind_of_file_and_names_those_left_out(tmp_path, caplog):
     for name, text in {"LICENSE": "free", "list.csv": "text\nrow\n", ".hidden": "no"}.items():
         (tmp_path / name).write_text(text)
-    assert list(documents(str(tmp_path), "text")) == ["row"]
+    assert list(documents(files_of(str(tmp_path)), "text")) == ["row"]
     assert "(1, such as LICENSE)" in caplog.text
     (tmp_path / "book.txt").write_text("prose")
-    assert list(documents(str(tmp_path), "text")) == ["prose"]
+    assert list(documents(files_of(str(tmp_path)), "text")) == ["prose"]
 
 
 def test_a_table_as_a_corpus_is_read_by_the_rules_for_pairs(tmp_path):
     path = tmp_path / "corpus.tsv"
     path.write_text('n\ttext\n1\t"Go\n2\ton\n3\tnow"\n')
-    assert list(documents(str(path), "text")) == ['"Go', "on", 'now"']
+    assert list(documents(files_of(str(path)), "text")) == ['"Go', "on", 'now"']
     with pytest.raises(InputError, match=r"line 1: no column is named 'body'.*--column"):
-        list(documents(str(path), "body"))
+        list(documents(files_of(str(path)), "body"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
@@ -146,7 +186,7 @@ def test_the_encoding_is_found_wherever_the_sample_ends(tmp_path, monkeypatch, c
     for shift in range(4):
         text = "a" * (200 + shift) + "😀猫😀é" * 100
         (tmp_path / "corpus.txt").write_bytes(text.encode(encoding))
-        assert list(documents(str(tmp_path / "corpus.txt"), "text")) == [text]
+        assert list(documents(files_of(str(tmp_path / "corpus.txt")), "text")) == [text]
     assert not caplog.records
 
 
@@ -172,9 +212,11 @@ def test_the_sample_is_even_over_the_corpus_and_tokenizes_little_of_it():
         (None, [], "no such file"),
         (TEXT.encode(), ["--targets", "top"], "top:N"),
         (TEXT.encode(), ["--targets", "top:99"], "has 32 tokens"),
+        (TEXT.encode(), ["--targets", "ranks:0,99"], "lower ranks"),
+        (b"aaaa aaaa aaaa", ["--targets", "other", "--state-lengths", 6], "Give more text"),
         (TEXT.encode(), ["--out", "pairs.xlsx"], ".parquet"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_input_is_refused(draw, tmp_path, corpus, flags, message):
     if corpus:
