@@ -9,7 +9,7 @@ from typing import Any
 
 _NAMES_BY_MODULE = {
     "analysis.query": "best_known compression convergence curve curve_best_known "
-    "curve_by_passes differences least_k miss_rate",
+    "curve_by_passes differences least_k least_k_differences miss_rate trend",
     "api": "Summary run_study",
     "core.errors": "InputError RunError",
     "core.records": "Outcome",

@@ -6,7 +6,9 @@ from .analysis.query import curve_best_known as curve_best_known
 from .analysis.query import curve_by_passes as curve_by_passes
 from .analysis.query import differences as differences
 from .analysis.query import least_k as least_k
+from .analysis.query import least_k_differences as least_k_differences
 from .analysis.query import miss_rate as miss_rate
+from .analysis.query import trend as trend
 from .api import Summary as Summary
 from .api import run_study as run_study
 from .core.errors import InputError as InputError

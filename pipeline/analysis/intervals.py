@@ -1,39 +1,113 @@
-"""95% intervals over states, as the pairs of one state are not independent."""
+"""95% intervals over states, as the pairs of one state are not independent.
+
+Resampling cannot draw a state unlike those that were seen, so it fails where a few rare states
+decide a mean. This is Gaffke's bound instead. Each state gets a random exponential weight, as in a
+Bayesian bootstrap, and so does one more, which is the worst there could be for that end of the
+interval. With one pair a state, a share's interval is then Clopper and Pearson's.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
-import scipy  # It loads `stats` on first use, so a command with no interval does not wait for it.
+import scipy  # It loads its parts on first use, so a command with no interval does not wait.
 
-_DRAWS = 4000
+Array: TypeAlias = np.ndarray[Any, Any]
+Kinds: TypeAlias = Sequence[Sequence[float]]  # of states: (its size, its total, how many are so)
+
+SMALLEST_EFFECT = 0.1  # tokens. `states_needed` never plans for less.
+
 _TAIL = 0.025
-
-Kinds = Sequence[Sequence[int]]  # of states: (its pairs, their total, how many states are so)
-
-
-def share_interval(kinds: Kinds) -> list[float]:
-    """For a share of pairs. It is never narrower than if the pairs were independent."""
-    low, high = mean_interval(kinds)
-    pairs = sum(size * states for size, _, states in kinds)
-    total = sum(total * states for _, total, states in kinds)
-    # Wilson's interval does not shrink to nothing near 0 and 1, as resampling does.
-    wilson = scipy.stats.binomtest(total, pairs, total / pairs).proportion_ci(
-        1 - 2 * _TAIL, "wilson"
-    )
-    return [max(min(low, float(wilson.low)), 0.0), min(max(high, float(wilson.high)), 1.0)]
+_POWER = 0.8  # the chance that a study of `states_needed` shows its effect
+_MOST_GROWTH = 1e6  # of a study, in `states_needed`
+_CERTAIN = 40.0  # standard deviations
+_DRAWS = 4000
 
 
-def true_epsilon_interval(kinds: Sequence[Sequence[float]]) -> list[float]:
+def mean_interval(kinds: Kinds, least: float, most: float, together: float = 1) -> list[float]:
+    """For all totals over all sizes, where a state's total over its size is `least` to `most`.
+
+    So many intervals hold `together`, 95 times in 100, by Bonferroni's rule.
+    """
+    sizes, totals, counts = np.array(kinds, np.float64).T
+    mean, size = totals @ counts / (sizes @ counts), usual_size(sizes, counts)
+
+    def end(limit: float, sign: int) -> float:
+        def excess(value: float) -> Array:
+            return sign * np.append(totals - value * sizes, size * (limit - value))
+
+        return interval_end(excess, counts, mean, limit, together)
+
+    return [end(least, -1), end(most, 1)]
+
+
+def usual_size(sizes: Array, counts: Array) -> float:
+    """For the added state: that of the state which a random pair belongs to, on average."""
+    return float(sizes**2 @ counts / (sizes @ counts))
+
+
+def interval_end(
+    excess: Callable[[float], Array], counts: Array, mean: float, limit: float, together: float = 1
+) -> float:
+    """The value, between the `mean` and the `limit`, that the weighted states seldom go beyond.
+
+    `excess` says how far each kind of state goes beyond a value, and last the added state.
+    """
+
+    def surprise(value: float) -> float:
+        return _surprise(excess(value), counts) - _critical(together)
+
+    if math.isclose(mean, limit, abs_tol=1e-12) or surprise(limit) <= 0:
+        return limit
+    return float(scipy.optimize.brentq(surprise, mean, limit, xtol=1e-10 * abs(limit - mean)))
+
+
+def states_needed(kinds: Kinds, most: float, together: float) -> int:
+    """For a mean from -`most` to `most` to be told from 0, if it is as large as it seems."""
+    sizes, totals, counts = np.array(kinds, np.float64).T
+    mean = totals @ counts / (sizes @ counts)
+    effect = math.copysign(min(max(abs(mean), SMALLEST_EFFECT), most), mean)
+    against = -np.sign(effect) * (totals + (effect - mean) * sizes)
+    excess = np.append(against, usual_size(sizes, counts) * most)
+
+    def surprise(growth: float) -> float:
+        wanted = _critical(together) + float(scipy.special.ndtri(_POWER))
+        return _surprise(excess, growth * counts) - wanted
+
+    if surprise(1) >= 0 or surprise(_MOST_GROWTH) <= 0:
+        return int(counts.sum() * (1 if surprise(1) >= 0 else _MOST_GROWTH))
+    return math.ceil(counts.sum() * scipy.optimize.brentq(surprise, 1, _MOST_GROWTH))
+
+
+def _critical(together: float) -> float:
+    return -float(scipy.special.ndtri(_TAIL / together))
+
+
+def _surprise(excess: Array, counts: Array) -> float:
+    """In standard deviations, how unlikely it is that the weighted excesses add up to over 0.
+
+    The saddlepoint approximation needs no random draws, so it changes smoothly with the data, and
+    it is accurate far into the tail. It gives 0 for a sum that is likely to be over 0.
+    """
+    if excess.max() <= 0:
+        return _CERTAIN
+    terms, counts = excess / excess.max(), np.append(counts, 1)
+    if counts @ terms >= 0:
+        return 0.0
+    steepest = 1 - 0.5 / (counts.sum() + 1)
+    tilt = scipy.optimize.brentq(lambda each: counts @ (terms / (1 - each * terms)), 0, steepest)
+    root = math.sqrt(max(2 * counts @ np.log1p(-tilt * terms), 0))
+    wald = tilt * math.sqrt(counts @ (terms / (1 - tilt * terms)) ** 2)
+    return float(root + math.log(wald / root) / root) if root > 0.01 else 0.0
+
+
+def true_epsilon_interval(kinds: Kinds) -> list[float]:
     """For a search's ε times the share of its failures that are unreachable, which a sample gives.
 
     A kind is a state's pairs, those not reached, those of them with an exact answer, those of
     these that are unreachable, and how many states are so. The two of the sample may be weighed,
-    by at most 1. For a plain share, the first three are alike.
-
-    Resampling a few states cannot draw one unlike them. So this is Gaffke's bound: a Bayesian
-    bootstrap with one more state, which is the worst that there could be for that end. With one
-    pair a state and every answer exact, it is Clopper and Pearson's interval.
+    by at most 1. A product of two means has no saddlepoint, so its weights are drawn.
     """
     table = np.array(kinds, np.float64)
     counts, rng = table[:, -1], np.random.default_rng(0)
@@ -45,41 +119,3 @@ def true_epsilon_interval(kinds: Sequence[Sequence[float]]) -> list[float]:
         pairs, left, settled, stuck = (seen + weights * added).T
         ends.append(float(np.quantile(left / pairs * stuck / np.maximum(settled, 1e-300), tail)))
     return ends
-
-
-def difference_interval(kinds: Kinds) -> list[float]:
-    """For the mean over pairs of -1, 0 or 1, where few pairs may differ from 0.
-
-    Resampling cannot draw a loss if none was seen. So this is Bonett and Price's adjusted Wald
-    interval, over states: it adds one state that gains all its pairs and one that loses them.
-    """
-    sizes, totals, counts = np.array(kinds, np.float64).T
-    if np.ptp(totals / sizes) == 0:
-        return mean_interval(kinds)
-    states, pairs = counts.sum(), sizes @ counts
-    # Their size lies between the largest change in a state and a whole state's. With the first,
-    # benchmarks/intervals.py finds too little coverage, and with the second, needless width.
-    added = math.sqrt(abs(totals).max() * pairs / states)
-    mean = totals @ counts / (pairs + 2 * added)
-    squares = (totals - mean * sizes) ** 2 @ counts + 2 * added**2 * (1 + mean**2)
-    error = math.sqrt(squares) / (pairs + 2 * added)
-    half = scipy.special.stdtrit(states - 1, 1 - _TAIL) * error + 0.5 / pairs  # for continuity
-    return [max(float(mean - half), -1.0), min(float(mean + half), 1.0)]
-
-
-def mean_interval(kinds: Kinds) -> list[float]:
-    """For the mean over pairs of a value between -1 and 1."""
-    sizes, totals, counts = np.array(kinds, np.int64).T
-    states, mean = int(counts.sum()), float(totals @ counts / (sizes @ counts))
-    if states == 1:
-        return [-1.0, 1.0]
-    if np.ptp(totals / sizes) == 0:
-        unseen = 1 - _TAIL ** (1 / states)  # the largest share of states that may yet differ
-        return [max(mean - unseen, -1.0), min(mean + unseen, 1.0)]
-    # Drawing states is drawing how many of each kind there are, whatever the study's size.
-    drawn = np.random.default_rng(0).multinomial(states, counts / states, _DRAWS)
-    ends = np.quantile(drawn @ totals / (drawn @ sizes), [_TAIL, 1 - _TAIL])
-    # Resampling few states understates their spread, and takes that spread as known.
-    student, normal = scipy.special.stdtrit(states - 1, 1 - _TAIL), scipy.special.ndtri(1 - _TAIL)
-    widening = float(student / normal) * math.sqrt(states / (states - 1))
-    return [float(end) for end in np.clip(mean + (ends - mean) * widening, -1, 1)]

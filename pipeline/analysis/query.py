@@ -15,7 +15,7 @@ from pipeline.analysis.conditions import Conditions
 from pipeline.analysis.views import Counting, Split
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.store.kinds.outcomes import OUTCOMES
-from pipeline.store.kinds.sql import GOAL
+from pipeline.store.kinds.sql import GOAL, PASSAGE
 from pipeline.store.results import Results
 
 _NEEDED = ("pair_id", "k", "reached")
@@ -86,6 +86,16 @@ def differences(results: Any) -> pa.Table:
     return _answer(results, "FROM differences")
 
 
+def least_k_differences(results: Any) -> pa.Table:
+    """How many more tokens a pair needs under one arm than under another, on average."""
+    return _answer(results, "FROM least_k_differences")
+
+
+def trend(results: Any) -> pa.Table:
+    """The change in mean least k for each tenfold of size in a family, or of steps in a run."""
+    return _answer(results, "FROM trend")
+
+
 def best_known(results: Any) -> pa.Table:
     """For each model, precision, pair and k, the shortest prompt that any token method found."""
     return _answer(results, "FROM best_known")
@@ -116,7 +126,10 @@ def _answer(results: Any, sql: str) -> pa.Table:
     if isinstance(folders, list | tuple) and all(isinstance(f, str | os.PathLike) for f in folders):
         tables = Conditions.open(folders).read().tables
     else:
-        tables = {OUTCOMES.name: _with_every_column(pa.table(results))}
+        tables = {OUTCOMES.name: _with_every_column(given := pa.table(results))}
+        if PASSAGE in given.column_names:
+            ids = tables[OUTCOMES.name]["pair_id"]
+            tables["pairs"] = pa.table({"pair_id": ids, PASSAGE: given[PASSAGE]})
     outcomes = tables.setdefault(OUTCOMES.name, OUTCOMES.schema.empty_table())
     with database(tables) as connection:
         if isinstance(outcomes, pa.Table):

@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeAlias
 
 import duckdb
 
-from pipeline.analysis import intervals
+from pipeline.analysis import comparisons, intervals
+from pipeline.analysis.lineage import lineages
 from pipeline.store.kinds.outcomes import OUTCOMES
 from pipeline.store.kinds.registry import KINDS
-from pipeline.store.kinds.sql import ARM, ARM_KEY, GOAL, STATE_KEY, arms_of, curve_of, resampled
+from pipeline.store.kinds.sql import ARM, ARM_KEY, GOAL, PASSAGE, STATE_KEY, arms_of, curve_of
 
 Split: TypeAlias = Literal["state_length", "target_length", "base_rank", "base_loss"]
 Counting: TypeAlias = Literal["any", "no_echo", "text"]
@@ -53,6 +54,24 @@ _STAND_INS = {
     "limits": _NO_ARMS,
     "stale": _NO_ARMS,
     "strata": "SELECT '' AS condition, '' AS pair_id, 0 AS stratum LIMIT 0",
+}
+
+
+_PASSAGE = f"""(SELECT any_value(hash('passage', given.{PASSAGE})) FROM
+    (SELECT pair_id AS own_id, {PASSAGE} FROM pairs) given
+    WHERE own_id = of_pair AND given.{PASSAGE}::varchar <> '')"""
+
+
+def _lineages(models: list[str]) -> list[dict[str, Any]]:
+    return [{"model": model, **own._asdict()} for model, own in lineages(models).items()]
+
+
+# What the views call, with the types of its arguments and then of its result.
+_FUNCTIONS: dict[Any, tuple[str, ...]] = {
+    intervals.mean_interval: ("DOUBLE[][]", "DOUBLE", "DOUBLE", "DOUBLE", "DOUBLE[]"),
+    intervals.states_needed: ("DOUBLE[][]", "DOUBLE", "DOUBLE", "BIGINT"),
+    intervals.true_epsilon_interval: ("DOUBLE[][]", "DOUBLE[]"),
+    _lineages: ("TEXT[]", "STRUCT(model TEXT, family TEXT, run TEXT, step BIGINT)[]"),
 }
 
 
@@ -147,33 +166,6 @@ def curve(by: str | None = None, *, needing_prompt: bool = False, counting: str 
     return curve_of(chosen, by)
 
 
-def differences(which: str = "true") -> str:
-    """Between arms `a` and `b` of one goal that differ in one of model, precision and method, and
-    between those of two conditions that differ in as few of them as any do.
-    """
-    return f"""
-        WITH compared AS (
-            SELECT a.arm, b.arm AS other, (a.model IS DISTINCT FROM b.model)::int
-                + (a.precision IS DISTINCT FROM b.precision)::int
-                + (a.method IS DISTINCT FROM b.method)::int AS changes
-            FROM internal.arms a, internal.arms b
-            WHERE (a.condition <> b.condition OR changes = 1 AND a.goal = b.goal) AND {which}
-            QUALIFY changes = min(changes) OVER (PARTITION BY a.condition, b.condition)
-        ), chosen AS (
-            SELECT a.arm, other, a.k, a.state, a.reached AND NOT b.reached AS gained,
-                a.reached::int - b.reached::int AS value
-            FROM compared JOIN internal.facts a USING (arm)
-            JOIN internal.facts b ON b.arm = other AND b.pair = a.pair AND b.k = a.k
-            WHERE NOT a.failed AND NOT b.failed
-        ), {resampled("arm, other, k", "difference_interval", "gained")}
-        SELECT a.condition, a.model, a.precision, a.method, b.condition AS other_condition,
-            b.model AS other_model, b.precision AS other_precision, b.method AS other_method, k,
-            pairs, states, marked AS gained, marked - total AS lost, total / pairs AS difference,
-            ends[1] AS difference_low, ends[2] AS difference_high, a.goal
-        FROM resampled JOIN internal.arms a USING (arm) JOIN internal.arms b ON b.arm = other
-        ORDER BY ALL"""
-
-
 _BY_PASSES = f"""
     WITH steps AS (
         SELECT arm, k, (2 ** ceil(log2(greatest(passes_to_reach, 1))))::bigint AS passes,
@@ -264,8 +256,8 @@ _MISS_RATE = f"""
         FROM kinds GROUP BY arm, k HAVING states > 0
     ), estimates AS (
         SELECT arm, k, sum(lost * n) / nullif(sum(reachable * n), 0) AS rate,
-            true_epsilon_interval(list_sort(
-                list([known, known, reachable, lost, n]) FILTER (known > 0))) AS ends,
+            mean_interval(list_sort(list([reachable, lost, n]) FILTER (reachable > 0)), 0, 1, 1)
+                AS ends,
             coalesce(sum(stuck * n) / nullif(sum(settled * n), 0), 1) AS truly,
             true_epsilon_interval(list_sort(list([size, unreached, settled, stuck, n]))) AS bounds
         FROM kinds GROUP BY arm, k HAVING NOT bool_or(is_unsampled)
@@ -329,7 +321,9 @@ VIEWS = {
         f"""max(len(target_ids)) AS target_length, min({REACHED_LENGTH}) AS prompt_length,
         target_length / nullif(min({REACHED_LENGTH}), 0) AS ratio"""
     ),
-    "differences": differences(),
+    "differences": comparisons.differences(),
+    "least_k_differences": comparisons.least_k_differences(),
+    "trend": comparisons.trend(),
 }
 
 
@@ -340,13 +334,14 @@ def add_views(
 
     The views show the condition if they are held, or are of several folders.
     """
-    for name, kinds in (("share", "BIGINT"), ("difference", "BIGINT"), ("true_epsilon", "DOUBLE")):
-        interval, given = getattr(intervals, f"{name}_interval"), connection.dtype(f"{kinds}[][]")
-        connection.create_function(
-            interval.__name__, interval, [given], connection.dtype("DOUBLE[]")
-        )
+    for function, types in _FUNCTIONS.items():
+        *given, result = map(connection.dtype, types)
+        connection.create_function(function.__name__.lstrip("_"), function, given, result)
     connection.execute("CREATE SCHEMA internal")
     sources = {name: _register(connection, name, table) for name, table in tables.items()}
+    has_passages = "pairs" in tables and PASSAGE in tables["pairs"].schema.names
+    passage = _PASSAGE if has_passages else "NULL::ubigint"
+    connection.execute(f"CREATE MACRO internal.passage(of_pair) AS {passage}")
     outcomes = tables.get(OUTCOMES.name)
     sources = ({"stale": _NO_ARMS} if outcomes is None else _STAND_INS) | sources
     for name in filter(sources.get, dict.fromkeys([*KINDS, *_STAND_INS])):
@@ -360,7 +355,7 @@ def add_views(
         shown |= VIEWS
     as_it_is = held or isinstance(outcomes, Parts)
     for name, sql in shown.items():
-        hidden = "condition, other_condition" if name == "differences" else "condition"
+        hidden = "condition, other_condition" if name.endswith("differences") else "condition"
         columns = "*" if as_it_is else f"* EXCLUDE ({hidden})"
         connection.execute(f"CREATE VIEW {name} AS SELECT {columns} FROM ({sql})")
 

@@ -6,7 +6,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-from pipeline.analysis import views
+from pipeline.analysis import comparisons
 from pipeline.analysis.charts import Chart, Lines, Section
 from pipeline.analysis.rows import (
     FIELDS,
@@ -117,7 +117,7 @@ def differences(study: StudyCurves) -> Iterator[Section]:
     rows = [
         row
         for row in study.ask(
-            views.differences(f"a.prompt_kind = b.prompt_kind AND {which}"), *values
+            comparisons.differences(f"a.prompt_kind = b.prompt_kind AND {which}"), *values
         )
         if (arm_of({name: row.get(f"other_{name}") for name in FIELDS}), row["k"]) in lengths
     ]

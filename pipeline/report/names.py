@@ -1,11 +1,11 @@
 """What a report calls each model, method and condition, and a model's colour in every figure."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.analysis.lineage import lineages
 from pipeline.analysis.rows import SEARCH, Named, short_names
 from pipeline.core.errors import InputError, suggest
 from pipeline.report.wording import restriction
@@ -25,27 +25,6 @@ HUES = (
 )
 MARKERS = "osD^vPX<>"
 
-_PART = r"[-_ ]?(?<![a-z\d.])(?:{})(?![a-z\d])"
-_COUNT = re.compile(_PART.format(r"[ae]?(?:\d+x)?\d+(?:[._]\d+)?[mb]\d?"), re.IGNORECASE)
-_WORD = re.compile(_PART.format("nano|tiny|mini|small|base|medium|large|xx?l"), re.IGNORECASE)
-_STEP = re.compile(
-    r"(?P<run>.+)@(?:.*?(?:step|checkpoint|ckpt|iter)[-_]?(?P<step>\d{1,12}).*|(?P<bare>\d{1,6}))"
-)
-
-
-def family(name: str) -> str:
-    """A model's name without its size. A tuned model and its base are of different families."""
-    name = name.partition("@")[0] or name
-    # In Qwen3-0.6B-Base, the word is no size.
-    bare = (_COUNT if _COUNT.search(name) else _WORD).sub("", name)
-    return re.sub(r"^distill?-?", "", bare, flags=re.IGNORECASE).strip("-_ ") or name
-
-
-def checkpoint(name: str) -> tuple[str, int | None]:
-    """The run and the step of a name such as pythia-14m@step1000. Other names have no step."""
-    found = _STEP.fullmatch(name)
-    return (found["run"], int(found["step"] or found["bare"])) if found else (name, None)
-
 
 def aliases(arms: Sequence[Arm], field: str) -> dict[str, str]:
     """What a user may call each model, method or condition, with its stored name."""
@@ -64,16 +43,15 @@ def names_of(
     labels = {"model": dict(short), "method": _method_labels(arms, soft)}
     labels["condition"] = aliases([arm for arm in arms if arm.condition], "condition")
     _rename(labels, arms, renames)
-    steps = {model: checkpoint(name) for model, name in short.items()}
-    groups = {m: family(run) if step is None else f"{run}@" for m, (run, step) in steps.items()}
+    lines = lineages(short)
+    groups = {m: own.family if own.step is None else f"{own.run}@" for m, own in lines.items()}
     models = {}
-    for place, (model, (run, step)) in enumerate(steps.items()):
+    for place, (model, lineage) in enumerate(lines.items()):
         kin = [each for each in groups if groups[each] == groups[model]]
         hue = list(dict.fromkeys(groups.values())).index(groups[model]) % len(HUES)
         depth = kin.index(model) / (len(kin) - 1) if len(kin) > 1 else 0.5
         look = {"colour": _shade(HUES[hue], depth), "marker": MARKERS[place % len(MARKERS)]}
-        traits = {"hue": hue, "family": family(run), "run": run, "step": step}
-        models[model] = Named(model, labels["model"][model], **look, **traits)
+        models[model] = Named(model, labels["model"][model], **look, hue=hue, **lineage._asdict())
     names = {field: {n: Named(n, label) for n, label in labels[field].items()} for field in SEARCH}
     for place, condition in enumerate(names["condition"].values()):
         hue, marker = place % len(HUES), MARKERS[place % len(MARKERS)]

@@ -3,17 +3,19 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import scipy
 
-from benchmarks.intervals import DESIGNS, coverage, paired
+from benchmarks.intervals import DESIGNS, SKEWED, coverage, paired
 from pipeline import InputError, Study, curve, curve_by_passes, differences, least_k, run_study
-from pipeline.analysis.intervals import mean_interval, share_interval
+from pipeline.analysis.intervals import mean_interval
 from pipeline.analysis.views import VIEWS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("design", DESIGNS)
-def test_intervals_cover_the_truth_95_times_in_100_when_states_are_clustered(design):
-    assert 0.92 <= coverage(*design, studies=400) <= 0.98
+@pytest.mark.parametrize("uneven", [False, True])
+@pytest.mark.parametrize("design", [*DESIGNS, *SKEWED])
+def test_intervals_cover_the_truth_95_times_in_100_when_states_are_clustered(design, uneven):
+    assert coverage(*design, studies=300, uneven=uneven) >= 0.93
 
 
 @pytest.mark.parametrize("design", [(16, 1, 0), (100, 1, 0), (4, 4, 0.5), (20, 5, 0.5), (20, 5, 1)])
@@ -41,24 +43,35 @@ def test_a_gain_is_shown_where_the_sign_test_over_states_shows_it(gained, pairs,
     assert theirs["difference_high"] == pytest.approx(-ours["difference_low"])
 
 
-def test_an_interval_does_not_shrink_to_nothing_when_every_state_agrees():
-    assert share_interval([(75, 75, 10)]) == pytest.approx([0.025**0.1, 1])
-    assert share_interval([(75, 30, 1)]) == [0, 1]
-    assert mean_interval([(1, 0, 100)]) == pytest.approx([-0.036, 0.036], abs=1e-3)
+@pytest.mark.parametrize(("reached", "pairs"), [(0, 10), (3, 20), (81, 263), (999, 1000), (5, 5)])
+@pytest.mark.parametrize("together", [1, 50])
+def test_with_one_pair_a_state_a_share_has_clopper_and_pearsons_interval(reached, pairs, together):
+    kinds = [each for each in ((1, 1, reached), (1, 0, pairs - reached)) if each[2]]
+    exact = scipy.stats.binomtest(reached, pairs).proportion_ci(1 - 0.05 / together)
+    assert mean_interval(kinds, 0, 1, together) == pytest.approx(list(exact), abs=0.003)
 
 
-def test_few_states_widen_an_interval_by_students_t():
-    # Two states, of 0.49 and 0.51: the textbook interval is 0.5 ± 12.706 * 0.01.
-    # Resampling them gives ± 0.01, where the normal law would give ± 1.96 * 0.01 / √2.
-    half = 12.706 * 0.01 * 2**0.5 / 1.96
-    assert mean_interval([(100, 49, 1), (100, 51, 1)]) == pytest.approx(
-        [0.5 - half, 0.5 + half], abs=1e-4
-    )
+def test_the_ends_are_those_that_drawing_the_weights_gives():
+    rng = np.random.default_rng(0)
+    sizes, weights = rng.integers(1, 9, 12), rng.exponential(size=(200_000, 13))
+    totals, added = rng.uniform(-1, 3, 12) * sizes, sizes @ sizes / sizes.sum()
+    drawn = [
+        np.quantile(weights @ [*totals, added * limit] / (weights @ [*sizes, added]), tail)
+        for limit, tail in ((-5, 0.025), (5, 0.975))
+    ]
+    assert mean_interval(np.c_[sizes, totals, np.ones(12)], -5, 5) == pytest.approx(drawn, abs=0.02)
 
 
-def test_a_share_is_never_surer_than_wilsons_interval():
-    # 81 of 263, in states that nearly agree.
-    assert share_interval([(13, 4, 19), (16, 5, 1)]) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+def test_an_interval_moves_smoothly_as_states_come_to_agree():
+    ends = np.array([mean_interval([(4, 1, 7), (4, total, 1)], 0, 1) for total in range(5)])
+    assert ((np.diff(ends, axis=0) > 0) & (np.diff(ends, axis=0) < 2 / 32)).all()
+    assert mean_interval([(75, 30, 1)], 0, 1) == pytest.approx([0.01, 0.985], abs=0.003)
+
+
+def test_with_many_ordinary_states_an_interval_is_not_needlessly_wide():
+    totals = np.random.default_rng(0).binomial(20, np.random.default_rng(1).beta(2, 2, 200))
+    low, high = mean_interval([(20, total, 1) for total in totals], 0, 1)
+    assert 1 < (high - low) / (2 * 1.96 * scipy.stats.sem(totals / 20)) < 1.15
 
 
 @pytest.fixture
@@ -112,7 +125,7 @@ def test_each_curve_equals_a_count_in_pandas(outcomes, options, rows, counted, b
     ).all()
 
 
-def test_the_interval_resamples_states_and_not_pairs():
+def test_the_interval_counts_states_and_not_pairs():
     rows = pd.DataFrame({"pair_id": range(1000), "k": 1, "reached": np.arange(1000) < 500})
     (apart,), (clustered,) = (
         curve(table).to_pylist() for table in (rows, rows.assign(state=rows.pair_id // 100))
@@ -120,6 +133,8 @@ def test_the_interval_resamples_states_and_not_pairs():
     assert (apart["states"], clustered["states"]) == (1000, 10)
     assert apart["epsilon_high"] == pytest.approx(0.531, abs=0.003)
     assert clustered["epsilon_high"] > 0.75
+    (nested,) = curve(rows.assign(state=rows.pair_id, passage_id=rows.pair_id // 100)).to_pylist()
+    assert nested == clustered
 
 
 @pytest.mark.slow
@@ -154,7 +169,10 @@ def test_every_view_answers_in_reach_query_and_soft_prompts_keep_apart(
     def asked(view):
         return json.loads(reach("query", tmp_path / "out", f"FROM {view}", "--format", "json").out)
 
-    assert [view for view in VIEWS if not asked(view)] == ["miss_rate"]  # Nothing is exact here.
+    assert [view for view in VIEWS if not asked(view)] == [
+        "miss_rate",
+        "trend",
+    ]  # of one model, searched
     assert asked("curve") == curve(tmp_path / "out").to_pylist()
     assert {row["prompt_kind"] for row in asked("curve_as_text")} == {"tokens"}
 

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
+from benchmarks.intervals import HARD_DESIGNS, least_k_coverage, rate_coverage
 from pipeline.analysis import query
-from pipeline.analysis.headline import decay_rate, headline, mean_least_k
+from pipeline.analysis.headline import decay_rate, headline
 from pipeline.analysis.rows import Database
 from tests.simulated import outcomes, table_of
-
-LENGTHS = [0, 1, 2, 4, 8]
 
 
 def headline_of(least, lengths=range(1, 7)):
@@ -36,18 +35,19 @@ def test_a_study_with_no_prompt_has_no_headline():
     assert set(headline_of([0, None], lengths=()).values()) == {None}
 
 
-@pytest.mark.parametrize("targets", [1, 4])
-def test_the_intervals_cover_the_truth_though_the_pairs_of_a_state_agree(targets):
-    rng, rate, unprompted, studies = np.random.default_rng(0), 0.3, 0.2, 200
-    epsilons = (1 - unprompted) * np.exp(-rate * np.array(LENGTHS))
-    truths = {decay_rate: rate, mean_least_k: epsilons @ np.diff([*LENGTHS, 9])}
-    states, covered = np.arange(60).repeat(targets), dict.fromkeys(truths, 0)
-    for _ in range(studies):
-        luck = np.where(
-            rng.random(len(states)) < 0.7, rng.random(60)[states], rng.random(len(states))
-        )
-        places = (luck[:, None] < epsilons).sum(1)
-        for estimate, truth in truths.items():
-            _, low, high = estimate(LENGTHS, places, states)
-            covered[estimate] += low <= truth <= high
-    assert all(0.92 <= count / studies <= 0.99 for count in covered.values()), covered
+def test_the_mean_counts_each_prompts_own_length():
+    assert headline_of([2, 3, 2, 3], lengths=[8])["mean_least_k"] == 2.5
+    assert headline_of([0, 3, None], lengths=[2, 4])["mean_least_k"] == pytest.approx(8 / 3)
+
+
+@pytest.mark.parametrize("design", HARD_DESIGNS)
+def test_the_intervals_cover_the_truth_though_the_pairs_of_a_state_agree(design):
+    assert least_k_coverage(*design, studies=150) >= 0.93
+    assert rate_coverage(*design[:2], studies=150) >= 0.93
+
+
+def test_with_many_states_the_rates_interval_is_near_that_of_the_likelihoods_curvature():
+    places = np.random.default_rng(0).geometric(0.5, 400).clip(max=9)
+    rate, low, high = decay_rate(range(9), places, np.arange(400))
+    error = np.expm1(rate) / np.sqrt(np.exp(rate) * (places < 9).sum())
+    assert 1 < (high - low) / (2 * 1.96 * error) < 1.25

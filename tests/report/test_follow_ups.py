@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from pipeline import Study, miss_rate, run_study
+from pipeline.analysis.lineage import checkpoint
 from pipeline.analysis.rows import grouped, short_names
 from pipeline.report.drawing import render
-from pipeline.report.names import checkpoint
 from tests import tiny
 from tests.report.page import Page
 from tests.simulated import outcomes, store

@@ -1,8 +1,8 @@
 import pytest
 
+from pipeline.analysis.lineage import family
 from pipeline.analysis.rows import grouped, thinned
 from pipeline.goals.registry import goal_in
-from pipeline.report.names import family
 from pipeline.report.page import write_report
 from pipeline.report.search import reading
 from pipeline.report.study import Choices

@@ -9,7 +9,7 @@ import pyarrow.dataset as ds
 from pipeline.store.arm import Arm
 from pipeline.store.kinds.kind import FollowUp
 from pipeline.store.kinds.outcomes import OUTCOMES, schema_of
-from pipeline.store.kinds.sql import STATE_KEY, resampled, with_interval
+from pipeline.store.kinds.sql import STATE_KEY, estimated, with_interval
 
 # A source with no pair to count still has its row, as does an arm that is stale.
 _SIDES = "condition, source, source_precision, model, precision, method, goal"
@@ -21,14 +21,14 @@ _MATRIX = f"""
     ), chosen AS (
         SELECT {_SIDES}, {STATE_KEY} AS state, holds::int AS value
         FROM marked WHERE needs_prompt AND error IS NULL AND NOT stale
-    ), {resampled(_SIDES, "share_interval")}
+    ), {estimated(_SIDES)}
     SELECT condition, source, source_precision, model, precision, method,
         coalesce(pairs, zero) AS pairs, coalesce(states, zero) AS states,
         coalesce(total, zero) AS held, total / pairs AS share, ends[1] AS share_low,
         ends[2] AS share_high, errors, goal
     FROM (SELECT {_SIDES}, count(error) AS errors, min(0) FILTER (NOT stale) AS zero
         FROM marked GROUP BY ALL)
-    LEFT JOIN resampled USING ({_SIDES}) ORDER BY {_SIDES}"""
+    LEFT JOIN estimated USING ({_SIDES}) ORDER BY {_SIDES}"""
 _SUMMARY = f"""
     SELECT source, source_precision AS "found in", method, model, precision, pairs, held,
         {with_interval("share")} AS share
