@@ -2,20 +2,21 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { arms, lengths, entries } = JSON.parse(byId("data").textContent);
+const { arms, lengths, entries, statuses } = JSON.parse(byId("data").textContent);
 const filters = byId("filters").elements;
 const PAGE = 20;
-const STATUSES = { reached: "reached", not_found: "missed", unreachable: "unreachable", error: "error" };
 let sorted = { column: null, sign: 1 };
 let page = 0;
 
-const plain = (text) => text.replaceAll("␣", " ").toLowerCase();
+const plain = (text) => text.replaceAll("␣", " ").replace(/\s+/g, " ").toLowerCase();
+// A line break is shown as \n, and a search box makes a space of one that is pasted, or drops it.
+const spellings = (text) => ["$&", " ", ""].map((gap) => plain(text.replace(/\\[nrt]/g, gap)));
 for (const entry of entries) {
   entry.arm = arms[entry.arm];
   entry.steps = entry.steps.map(
     ([k, status, length, tokens, ids, margin, probability, echo, typed, remark]) => {
       const prompt = (tokens ?? []).join("");
-      const text = plain([entry.id, entry.state + entry.target, prompt].join("\n"));
+      const text = [entry.id, entry.state + entry.target, prompt].flatMap(spellings).join("\n");
       return { k, status, length, tokens, ids, margin, probability, echo, typed, remark, prompt, text };
     },
   );
@@ -36,7 +37,7 @@ const tag = (text) => make("span", "tag", text);
 function prompt(step) {
   if (!step.length) return [make("span", "faint", step.length === 0 ? "no prompt" : "")];
   if (!step.tokens) return [make("span", "faint", `${step.length} vector${step.length > 1 ? "s" : ""}`)];
-  return [make("span", "exact", ...step.tokens.map(token)), step.echo ? tag("echo") : ""];
+  return [make("span", "exact tokens", ...step.tokens.map(token)), step.echo ? tag("echo") : ""];
 }
 
 function modelName(arm) {
@@ -45,7 +46,7 @@ function modelName(arm) {
   return [dot, arm.model];
 }
 
-const result = (step, more = "") => make("span", step.status, STATUSES[step.status] + more);
+const result = (step, more = "") => make("span", step.status, statuses[step.status] + more);
 const distinct = (name) => [...new Set(arms.map((arm) => arm[name]))];
 
 // Each has a heading, a class, what it is sorted by, and what its cell holds.
@@ -55,23 +56,31 @@ const COLUMNS = [
   ["model", "model", (e) => arms.indexOf(e.arm), (e) => modelName(e.arm)],
   ["method", "method", (e) => e.arm.method, (e) => [e.arm.method]],
   ["result", "result", (_, s) => (s.status === "reached" ? s.k : Number.MAX_VALUE),
-    (_, s) => [result(s, s.status === "reached" ? ` at ${s.k}` : "")]],
+    (_, s) => [result(s, s.status === "reached" ? ` at ${Math.min(s.k, filters.k.value)}` : "")]],
   ["prompt, or closest miss", "prompt", (_, s) => s.prompt, (_, s) => prompt(s)],
   ["margin", "number margin", (_, s) => s.margin, (_, s) => [number(s.margin)]],
   ["probability", "number probability", (_, s) => s.probability, (_, s) => [chance(s.probability)]],
 ].filter(([name]) => !["model", "method"].includes(name) || distinct(name).length > 1);
 
+// What is known of a pair within k tokens. Its arm may have had other lengths than that.
+function within(entry, k) {
+  const last = entry.steps.at(-1);
+  if (last.status === "reached" && last.length <= k) return last;
+  const step = entry.steps.findLast((each) => each.k <= k);
+  return step.k === k ? step : { ...step, status: "unsearched", length: null, margin: null, probability: null, echo: null };
+}
+
 function matching() {
   const [model, method, k, outcome, echo] = ["model", "method", "k", "outcome", "echo"].map((n) => filters[n].value);
-  const wanted = plain(filters.search.value).trim();
+  const wanted = plain(filters.search.value.trim());
   const found = [];
   for (const entry of entries) {
-    const step = entry.steps.findLast((each) => each.k <= Number(k));
-    const reached = step.status === "reached";
-    const outcomes = { reached, prompted: reached && step.k > 0, missed: !reached };
+    const step = within(entry, Number(k));
+    const reached = step.status === "reached", unsearched = step.status === "unsearched";
+    const outcomes = { reached, prompted: reached && step.k > 0, unsearched, missed: !reached && !unsearched };
     if (
       (!model || entry.arm.model === model) && (!method || entry.arm.method === method) &&
-      (!outcome || outcomes[outcome]) && (!echo || (step.length > 0 && String(step.echo) === echo)) &&
+      (!outcome || outcomes[outcome]) && (!echo || String(step.echo) === echo) &&
       step.text.includes(wanted)
     ) found.push({ entry, step, key: sorted.column?.[2](entry, step) ?? null });
   }
@@ -86,17 +95,48 @@ function show(toPage = 0) {
   const first = page * PAGE, shown = found.slice(first, first + PAGE);
   byId("rows").replaceChildren(...shown.map(({ entry, step }) => {
     const row = make("tr", "", ...COLUMNS.map(([, kind, , cell]) => make("td", kind, ...cell(entry, step))));
-    row.onclick = () => open(entry, step);
+    row.onclick = () => {
+      history.pushState({ ...view(), pair: entries.indexOf(entry) }, "");
+      open(entry);
+    };
     return row;
   }));
   byId("count").textContent = found.length
     ? `${first + 1}–${first + shown.length} of ${found.length.toLocaleString("en")}` : "No pair matches.";
   byId("previous").disabled = page === 0;
   byId("next").disabled = first + PAGE >= found.length;
+  COLUMNS.forEach((column, place) => {
+    const order = sorted.sign > 0 ? "ascending" : "descending";
+    byId("headings").children[place].ariaSort = column === sorted.column ? order : null;
+  });
 }
 
-function open(entry, chosen) {
-  const { arm } = entry;
+// The view stands in the browser's history, so that it outlives a reload and Back closes a pair.
+const view = () => ({
+  choices: Object.fromEntries(new FormData(byId("filters"))),
+  column: COLUMNS.indexOf(sorted.column), sign: sorted.sign, page,
+});
+
+function change(toPage = 0) {
+  show(toPage);
+  history.replaceState(view(), "");
+  if (byId("list").getBoundingClientRect().top < 0) byId("list").scrollIntoView();
+}
+
+function restore() {
+  const kept = history.state ?? view(); // A link within the page makes an entry that has none.
+  for (const [name, value] of Object.entries(kept.choices)) filters[name].value = value;
+  if (!filters.k.value) filters.k.value = lengths.at(-1); // The report has been written anew.
+  sorted = { column: COLUMNS[kept.column] ?? null, sign: kept.sign };
+  show(kept.page);
+  history.replaceState(kept, "");
+  if (entries[kept.pair]) open(entries[kept.pair]);
+  else byId("pair").close();
+}
+
+function open(entry) {
+  const { arm } = entry, { k } = within(entry, Number(filters.k.value));
+  const chosen = entry.steps.find((step) => step.k === k);
   byId("about").replaceChildren(...modelName(arm), ` · ${arm.method} · pair ${entry.id}`);
   byId("question").replaceChildren(entry.state, make("mark", "", entry.target));
   byId("unprompted").replaceChildren(
@@ -143,17 +183,18 @@ byId("headings").append(...COLUMNS.map((column) => {
   const heading = make("th", column[1], make("button", "", column[0]));
   heading.onclick = () => {
     sorted = { column, sign: sorted.column === column ? -sorted.sign : 1 };
-    for (const each of heading.parentNode.children) each.removeAttribute("aria-sort");
-    heading.setAttribute("aria-sort", sorted.sign > 0 ? "ascending" : "descending");
-    show();
+    change();
   };
   return heading;
 }));
-byId("filters").oninput = () => show();
+byId("filters").oninput = () => change();
 byId("filters").onsubmit = (event) => event.preventDefault();
-byId("previous").onclick = () => show(page - 1);
-byId("next").onclick = () => show(page + 1);
+byId("previous").onclick = () => change(page - 1);
+byId("next").onclick = () => change(page + 1);
 byId("close").onclick = () => byId("pair").close();
+byId("pair").onclose = () => {
+  if (!byId("pair").open && history.state?.pair !== undefined) history.back();
+};
 byId("pair").onclick = (event) => {
   if (event.target === byId("pair")) byId("pair").close(); // on the backdrop
 };
@@ -164,4 +205,5 @@ byId("copy").onclick = async () => {
 };
 byId("examples").hidden = true;
 byId("browser").hidden = false;
-show();
+onpopstate = restore;
+restore();

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow.dataset as ds
 from jinja2.utils import htmlsafe_json_dumps
 
-from pipeline.analysis.rows import KEY, SEARCH, ArmKey, Row, arm_namer, arm_of, grouped
+from pipeline.analysis.rows import KEY, SEARCH, ArmKey, Named, Row, arm_namer, arm_of, grouped
 from pipeline.core.errors import InputError, PairError
 from pipeline.core.records import Pair
 from pipeline.core.text import printable, visible
@@ -23,6 +23,13 @@ from pipeline.store.inputs import PAIR_COLUMNS
 
 _MOST_ROWS, _MOST_BYTES = 40_000, 4_000_000  # of outcomes that are read, and of the page's data
 _EXAMPLES = 12  # for a reader without scripts
+_STATUSES = {
+    "reached": "reached",
+    "not_found": "missed",
+    "unreachable": "unreachable",
+    "error": "error",
+    "unsearched": "not searched",
+}
 _SOFT = "A soft prompt is vectors, which the results hold in the column prompt_embeddings."
 
 # A pair's rows after its first success all repeat that.
@@ -70,9 +77,18 @@ def sample(study: StudyCurves, pairs: dict[str, ds.Dataset]) -> Sample:
             "hashes of their ids. The command reach query reads all."
         )
     lengths = sorted({row["k"] for row in study.stored})
-    shown = ("model", *SEARCH, "state", "target", "k", "status", "prompt")
-    examples = [{name: row[name] for name in shown if name in row} for row in kept[:_EXAMPLES]]
-    return Sample(note, {"arms": arms, "lengths": lengths, "entries": entries}, examples)
+    data = {"arms": arms, "lengths": lengths, "entries": entries, "statuses": _STATUSES}
+    return Sample(note, data, list(map(_example, kept[:_EXAMPLES])))
+
+
+def _example(row: Row) -> Row:
+    """In the words of browser.js."""
+    cells = {name: row[name] for name in ("model", *SEARCH, "state", "target") if name in row}
+    result = _STATUSES[row["status"]] + f" at {row['k']}" * (row["status"] == "reached")
+    prompt, length = row["prompt"], row["prompt_length"]
+    if length is not None and not row["prompt_tokens"]:
+        prompt = Named("", counted(length, "vector") if length else "no prompt")
+    return cells | {"result": result, "prompt": prompt}
 
 
 def _entry(rows: list[Row], arm: int, inputs: dict[str, str]) -> Row:

@@ -17,7 +17,7 @@ from pipeline.core.text import printable
 log = logging.getLogger(__name__)
 
 _COLUMNS = {3: 3, 4: 2, 5: 3, 6: 3, 9: 3}  # for so many panels, to leave few gaps
-_NARROWEST_PANEL = 1.5  # inches
+_NARROWEST_PANEL, _LINE = 1.5, 0.13  # inches. The second is a line of a title.
 _LEAST_SHARE = 0.55  # of its natural height, to which a figure can be squeezed
 
 
@@ -72,7 +72,7 @@ class Canvas:
         titles = dict(islice(grouped(rows, title).items(), MOST_PANELS))
         self.titles, count = set(titles), len(titles)
         fitting = max(int(self.width / _NARROWEST_PANEL), 1)
-        columns = min(columns or min(_COLUMNS.get(count, 4), fitting), count)
+        columns = min(columns or _COLUMNS.get(count, 4), fitting, count)
         down, self.panel_width = -(-count // columns), self.width / columns
         height = height or min(max(0.75 * self.panel_width, 1.5), 2.6 if down == 1 else 1.95)
         self.add_height(squeezable=down * height, fixed=0.45 + 0.3 * (down == 1))
@@ -80,8 +80,10 @@ class Canvas:
         panels = list(self.grid.flat[:count])
         for empty in self.grid.flat[count:]:
             empty.set_axis_off()
-        for axes, text in zip(panels, titles, strict=True):
-            axes.set_title(_fitted(text, int(14.5 * (self.panel_width - 0.2))))
+        fitted = [_fitted(text, int(14.5 * (self.panel_width - 0.2))) for text in titles]
+        self.add_height(fixed=_LINE * down * max(text.count("\n") for text in fitted))
+        for axes, text in zip(panels, fitted, strict=True):
+            axes.set_title(text)
         for axes in panels[-columns:]:
             axes.tick_params(labelbottom=True)
         return dict(zip(panels, titles.values(), strict=True))
@@ -130,6 +132,7 @@ def legible(text: str, most: int = 60) -> str:
 
 
 def _fitted(title: str, room: int) -> str:
-    """In two lines, broken at its last comma, if it has more characters than there is room for."""
-    lines = title.rsplit(", ", 1) if len(title) > room else [title]
-    return "\n".join(legible(line, room) for line in lines)
+    """In up to three lines of so many characters, broken at its last comma if that is enough."""
+    whole = legible(title, int(2.5 * room))
+    halves = whole.rsplit(", ", 1) if len(whole) > room else [whole]
+    return "\n".join(halves if max(map(len, halves)) <= room else textwrap.wrap(whole, room))

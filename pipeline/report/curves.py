@@ -20,7 +20,7 @@ from pipeline.analysis.rows import (
     thin_rows,
 )
 from pipeline.analysis.views import BEST_KNOWN
-from pipeline.report.study import StudyCurves, condition_of, lines_and_panels, shortened
+from pipeline.report.study import StudyCurves, condition_of, lines_and_panels, other_side, shortened
 from pipeline.report.summary import cost_cells, prompt_cells
 from pipeline.report.wording import SPLITS, Estimate, counted, k_axis, percent
 from pipeline.store.kinds.universal import UNIVERSAL
@@ -43,7 +43,7 @@ def main(study: StudyCurves) -> Iterator[Section]:
             rows=[*chain(*families.values())],
             columns=len(panels) if len(panels) in (2, 3) else None,
         )
-    caption = f"{_what(study)} at each length, with 95% intervals that resample states."
+    caption = f"{_what(study)} at each length, with 95% intervals over states."
     if study.best_known:
         caption += (
             " Best known counts a pair as reached if any token method reached it on that model, "
@@ -119,7 +119,7 @@ def differences(study: StudyCurves) -> Iterator[Section]:
         for row in study.ask(
             comparisons.differences(f"a.prompt_kind = b.prompt_kind AND {which}"), *values
         )
-        if (arm_of({name: row.get(f"other_{name}") for name in FIELDS}), row["k"]) in lengths
+        if (arm_of(other_side(row)), row["k"]) in lengths
     ]
     if not rows:
         return
@@ -134,7 +134,10 @@ def differences(study: StudyCurves) -> Iterator[Section]:
     columns = 2 if len(grouped(rows, line)) > _MOST_CURVES else None  # for room between the bars
     y = "difference", "gain in share reached"
     plot = Lines(rows, k_axis(study.main), y, line, comparison, level=0, columns=columns)
-    caption = "On the pairs that both have, with 95% intervals. Above 0, more pairs are reached."
+    caption = (
+        "On the pairs that both have. Above 0, more pairs are reached. Each 95% interval stands by "
+        "itself, so among many, some will miss."
+    )
     charts = [Chart("differences", caption, rows, plot)]
     cells = [
         {"arm": line(row), "against": comparison(row).split("against ", 1)[1]}
@@ -211,7 +214,7 @@ def universal(study: StudyCurves, rows: list[Row]) -> Section:
         baseline="with no prompt" if has_baseline else None,
     )
     caption = (
-        f"{_what(study)} by one prompt, with 95% intervals that resample states. "
+        f"{_what(study)} by one prompt, with 95% intervals over states. "
         "The search saw only the training pairs."
     )
     prompts = study.database.rows(UNIVERSAL.summary)

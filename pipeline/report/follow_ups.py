@@ -10,6 +10,10 @@ from pipeline.report.wording import Estimate, counted, percent
 
 _MOST_LENGTHS = 3  # in the figure of misses
 _UNMEASURED = "What the search misses is not yet measured: run reach calibrate on these results."
+_NOTHING_TO_MISS = (
+    "Where every prompt was tried, no pair that needs a prompt has one, so the miss rate is not "
+    "known until reach calibrate is given more --states."
+)
 
 
 def miss_rate(study: StudyCurves) -> Iterator[Section]:
@@ -21,6 +25,9 @@ def miss_rate(study: StudyCurves) -> Iterator[Section]:
     judged = [row for row in rows if study.arms[arm_of(row)].method_name != "exhaustive"]
     if not judged:
         yield Section("Miss rate", _UNMEASURED)
+        return
+    if not any(row["known"] for row in judged):
+        yield Section("Miss rate", _NOTHING_TO_MISS)
         return
     found, measure = study.y[0], "ε" if study.y[0] == "epsilon" else "share reached"
     line, panel = lines_and_panels(study.tokens)  # as on the curve, though few were calibrated
@@ -53,8 +60,6 @@ def miss_rate(study: StudyCurves) -> Iterator[Section]:
 
 def _worst(rows: list[Row], found: str, measure: str) -> str:
     row = max(rows, key=lambda each: (each["rate"] or 0, each["known"]))
-    if not row["known"]:
-        return "No pair with an exact answer needs a prompt and has one. Calibrate more --states."
     true, most = Estimate.of(row, f"true_{found}"), "At worst, at" if len(rows) > 1 else "At"
     return (
         f"{most} k = {row['k']} ({arm_namer(rows)(row)}), the search missed {row['missed']:,} of "

@@ -18,7 +18,16 @@ from pipeline.analysis.rows import Database, Row
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.core.files import StoragePath
 from pipeline.core.text import printable, write_csv
-from pipeline.report import browser, curves, follow_ups, search, splits, summary
+from pipeline.report import (
+    browser,
+    by_column,
+    curves,
+    findings,
+    follow_ups,
+    search,
+    splits,
+    summary,
+)
 from pipeline.report.names import aliases, names_of
 from pipeline.report.study import Choices, StudyCurves, opened
 from pipeline.report.tables import as_latex, as_markdown, cell
@@ -45,7 +54,9 @@ STUDY_SECTIONS = (
     curves.main,
     follow_ups.miss_rate,
     summary.overview,
-    splits.by_column,
+    findings.trends,
+    findings.differences,
+    by_column.sections,
     curves.model_size,
     curves.training,
     follow_ups.transfer,
@@ -82,13 +93,13 @@ def write_report(
     reading = conditions.read(arms, quietly=True)
     arms_progress, tables = reading.progress, reading.tables
     if choices.by is not None:
-        tables[splits.PAIR_GROUPS] = splits.pair_groups(tables, choices.by)
+        tables[by_column.PAIR_GROUPS] = by_column.pair_groups(tables, choices.by)
     with opened(tables, arms_progress) as database:
         database.names = names_of(every_arm, _soft_methods(database, tables), choices.renames)
         study = StudyCurves(database, arms_progress, choices)
         makers = (*STUDY_SECTIONS, *_ON_REQUEST * choices.everything) if study.rows else ()
         sections = [each for make in makers for each in make(study)]
-        headline, lead = summary.opening(study) if study.rows else ("", "")
+        headline, lead = summary.opening(study) if study.rows else ("", [])
         if UNIVERSAL.name in tables and (rows := study.ask_all("FROM curve_universal")):
             sections.append(curves.universal(study, rows))
             if not headline:
@@ -99,7 +110,7 @@ def write_report(
     page = _template().render(
         name=home.path.rsplit("/")[-1],
         headline=headline if sections else "No results have been stored yet.",
-        lead=f"{lead} {reading.note}".strip(),
+        lead=list(filter(None, [*lead, reading.note])),
         notes=list(dict.fromkeys(summary.notes(study, arms_progress))),
         sections=[*sections, *summary.settings(study, arms, conditions.manifests)],
         pairs=pairs,

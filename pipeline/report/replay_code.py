@@ -83,7 +83,7 @@ class ReplayCode:
             tokenizer=tokenizer,
             kind="AutoModelForCausalLM" if is_causal else "AutoModelForSeq2SeqLM",
             dtype=float_type(model.config, arm.precision, on_gpu),
-            device="auto" if on_gpu else "cpu",
+            device="cuda" if on_gpu else "cpu",
             more=_INT8 * (arm.precision == "int8" and not source.precision),
             adapter=adapter,
         )

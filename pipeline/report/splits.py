@@ -1,35 +1,19 @@
-"""The sections that split the curves: by traits of the pairs, and by a user's own column."""
+"""The sections that split the curves by traits of the pairs."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from operator import itemgetter
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.dataset as ds
-
 from pipeline.analysis import views
-from pipeline.analysis.charts import MOST_LINES, Chart, Heatmaps, Section
+from pipeline.analysis.charts import Chart, Heatmaps, Section
 from pipeline.analysis.rows import KEY, ArmKey, Row, arm_namer, arm_of, grouped
-from pipeline.core.errors import InputError, suggest
 from pipeline.report.study import StudyCurves, condition_of, shortened, subject
 from pipeline.report.wording import RESTRICTIONS, counted, k_axis, percent, prompt_noun, restriction
 from pipeline.store.arm import Arm
-from pipeline.store.inputs import PAIR_COLUMNS
-from pipeline.store.kinds.outcomes import OUTCOMES
-from pipeline.store.kinds.sql import curve_of
-
-PAIR_GROUPS = "pair_groups"  # the database's name for what `pair_groups` gives
 
 _MOST_ARMS = 6  # for each to have a panel
 _FEWEST_PAIRS = 5  # in a band. With fewer, its interval covers most of the figure.
 _BAND = itemgetter("band")
 _NEEDING = "only pairs that need a prompt"
-_MOST_VALUES = 100  # of a user's column. Each costs an interval for each arm and k.
-_MOST_NUMBERS = 8  # More are cut at their quartiles.
-_EMPTY = "(empty)"
 _CAPTIONS = {
     "state_length": "By the state's length in tokens.",
     "base_rank": "By the target's rank with no prompt, where 0 is the model's own choice.",
@@ -38,8 +22,12 @@ _CAPTIONS = {
 
 
 def splits(study: StudyCurves) -> Iterator[Section]:
-    if study.tokens and (charts := [*_banded(study), *_counting(study)]):
-        yield Section("Splits", charts=charts, folded=True)
+    banded = dict(_banded(study)) if study.tokens else {}
+    charts = [*filter(None, banded.values()), *(_counting(study) if study.tokens else ())]
+    if charts or banded:
+        left_out = ", ".join(split.replace("_", " ") for split in banded if not banded[split])
+        text = f"Not drawn, as most arms lack two bands of {_FEWEST_PAIRS} pairs: {left_out}."
+        yield Section("Splits", text * bool(left_out), charts, folded=True)
 
 
 def target_length(study: StudyCurves) -> Iterator[Section]:
@@ -73,7 +61,7 @@ def target_length(study: StudyCurves) -> Iterator[Section]:
     )
 
 
-def _banded(study: StudyCurves) -> Iterator[Chart]:
+def _banded(study: StudyCurves) -> Iterator[tuple[str, Chart | None]]:
     """The loss says much what the rank says, so it is drawn only on request."""
     everything = study.choices.everything
     for split, caption in _CAPTIONS.items():
@@ -85,7 +73,9 @@ def _banded(study: StudyCurves) -> Iterator[Chart]:
         if _is_worth_drawing(study, shown, split):
             which += " The CSV also has the bands that are not drawn." * (len(kept) < len(rows))
             plot = study.lines(shown, _BAND, arm_namer(shown), ordered=split)
-            yield Chart(f"by_{split}", caption + which, rows, plot)
+            yield split, Chart(f"by_{split}", caption + which, rows, plot)
+        elif len({row[split] for row in rows}) > 1:
+            yield split, None
 
 
 def _is_worth_drawing(study: StudyCurves, rows: list[Row], split: str) -> bool:
@@ -99,7 +89,8 @@ def _is_worth_drawing(study: StudyCurves, rows: list[Row], split: str) -> bool:
 
 def _telling(rows: list[Row], with_rank_0: bool) -> list[Row]:
     """One arm's bands that are worth a line. It always has some, so that it keeps its panel."""
-    prompted = [row for row in rows if with_rank_0 or row.get("base_rank") != 0] or rows
+    prompted = [row for row in rows if with_rank_0 or row.get("base_rank") != 0]
+    prompted = prompted if sum(not row["k"] for row in prompted) > 1 else rows
     large = [row for row in prompted if row["pairs"] >= _FEWEST_PAIRS]
     return large if len(grouped(large, itemgetter("k")).get(0, ())) > 1 else prompted
 
@@ -168,84 +159,3 @@ def _stricter(key: ArmKey, arms: dict[ArmKey, Arm]) -> list[ArmKey]:
 
 def _rule(arm: Arm) -> str:
     return "all " * (not restriction(arm)) + prompt_noun(arm, "s")
-
-
-def pair_groups(tables: Mapping[str, ds.Dataset], name: str) -> pa.Table:
-    """Each pair's `band` in that column, as text, and the `place` of that among the bands."""
-    if "pairs" not in tables or OUTCOMES.name not in tables:
-        raise InputError(
-            "--by splits a study's outcomes by its pairs, and these results lack them."
-        )
-    known = [column for column in tables["pairs"].schema.names if column != "pair_id"]
-    if name not in known:
-        own = [column for column in known if column not in PAIR_COLUMNS] or ["state", "target"]
-        raise InputError(f"--by: the pairs have no column {name!r}. {suggest(name, own)}")
-    pairs = tables["pairs"].to_table({"pair_id": ds.field("pair_id"), "value": ds.field(name)})
-    cells = pairs["value"].combine_chunks()
-    if pa.types.is_nested(cells.type):
-        raise InputError(f"--by: {name!r} holds lists or objects. Name a column of plain values.")
-    places, labels = _groups(cells.dictionary_decode() if hasattr(cells, "dictionary") else cells)
-    if len(labels) > _MOST_VALUES:
-        raise InputError(
-            f"--by: {name!r} has {len(labels):,} different values, and a report can show "
-            f"{_MOST_VALUES}. Name a column of numbers, or of fewer values."
-        )
-    places = places.fill_null(len(labels))
-    values = pa.array([*labels, _EMPTY]).take(places)
-    return pa.table({"pair_id": pairs["pair_id"], "place": places, "band": values})
-
-
-def by_column(study: StudyCurves) -> Iterator[Section]:
-    if (name := study.choices.by) is None:
-        return
-    chosen = f"""SELECT arm, place, band, k, state, failed, reached
-        FROM internal.facts JOIN {PAIR_GROUPS} ON pair = hash(pair_id)"""
-    kind = study.main[0]["prompt_kind"]
-    rows = [row for row in study.ask(curve_of(chosen, "place, band")) if row["prompt_kind"] == kind]
-    plot = study.lines(rows, _BAND, arm_namer(rows))
-    caption = f"By the pairs' column {name}, with 95% intervals that resample states."
-    if len(grouped(rows, plot.line)) > MOST_LINES:
-        caption += f" The first {MOST_LINES} values are drawn, and the CSV has all."
-    stem = f"split_by_{re.sub(r'[^A-Za-z0-9]+', '_', name)[:60]}"
-    bound = "" if study.is_exact else f" Each is {study.bound}."
-    table_caption = f"The {study.y[1].removeprefix('ε, ')} by {name}, with 95% intervals.{bound}"
-    charts = [Chart(stem, caption, rows, plot)]
-    curves = list(grouped(rows, lambda row: (arm_of(row), row["place"])).values())
-    table = [
-        {"arm": plot.panel(first), "value": first["band"], "pairs": first["pairs"]} | columns
-        for (first, *_), columns in zip(curves, study.columns(curves), strict=True)
-    ]
-    yield Section(f"By {name}", "", charts, table, table_caption, table_name=stem)
-
-
-def _groups(cells: pa.Array) -> tuple[pa.Array, list[str]]:
-    """Each cell's place among the groups, or null, and the groups' names."""
-    is_text = cells.type in (pa.string(), pa.large_string())
-    if is_text:
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-    elif pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_finite(cells), cells, None)
-    values = cells.unique().drop_null().sort()
-    with suppress(pa.ArrowException):  # unless they are numbers, which a CSV gives as text
-        values = values.take(pc.sort_indices(values.cast(pa.float64())))
-        are_names = is_text and len(values) <= _MOST_VALUES and _are_names(values.to_pylist())
-        if len(values) > _MOST_NUMBERS and not are_names:
-            return _quartiles(cells.cast(pa.float64()).to_numpy(zero_copy_only=False))
-    labels = [f"{v:.15g}" if isinstance(v, float) else str(v) for v in values.to_pylist()]
-    return pc.index_in(cells, values), labels
-
-
-def _are_names(numbers: list[str]) -> bool:
-    """Spelt as no program prints a measurement: 007, or 3.10 beside 3.9."""
-    decimals = {len(number.partition(".")[2]) for number in numbers}
-    odd = r"0\d.*" if len(decimals) == 1 else r"0\d.*|\d+\.\d+0"
-    return any(re.fullmatch(odd, number) for number in numbers)
-
-
-def _quartiles(numbers: np.ndarray) -> tuple[pa.Array, list[str]]:
-    finite = np.isfinite(numbers)
-    edges = np.unique(np.quantile(numbers[finite], [0.25, 0.5, 0.75], method="lower"))
-    lows = [f"over {edge:.6g}" for edge in edges]
-    highs = [f"up to {edge:.6g}" for edge in edges]
-    between = (f"{low}, {high}" for low, high in zip(lows, highs[1:], strict=False))
-    return pa.array(edges.searchsorted(numbers), mask=~finite), [highs[0], *between, lows[-1]]

@@ -1,13 +1,13 @@
 """A study's outcomes, as the report's sections ask about them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.analysis import query
+from pipeline.analysis import comparisons, query
 from pipeline.analysis.charts import Axis, Lines, Name
 from pipeline.analysis.headline import headline
 from pipeline.analysis.rows import (
@@ -155,6 +155,36 @@ class StudyCurves:
         lengths = {key: {row["k"] for row in own[key]} for key in several}
         return [row for key in several for row in pooled[key] if row["k"] in lengths[key]]
 
+    @cached_property
+    def gaps(self) -> list[Row]:
+        """The `least_k_differences` between arms with prompts of one kind."""
+        kind = {key: row["prompt_kind"] for key, row in self.last.items()}
+        rows = self._with_cut_off(comparisons.least_k_differences, "difference")
+        return [row for row in rows if kind[arm_of(row)] == kind[arm_of(other_side(row))]]
+
+    @cached_property
+    def trends(self) -> list[Row]:
+        order = list(dict.fromkeys(key[2] for key in self.last))
+        rows = self._with_cut_off(comparisons.trend, "slope")
+        return sorted(rows, key=lambda row: (row["against"], order.index(row["method"])))
+
+    def _with_cut_off(self, view: Callable[[str], str], name: str) -> list[Row]:
+        """A view's rows, each with its figure had every search had a quarter of its budget.
+
+        Where there was no limit, the passes that a pair took on average stand for the budget.
+        """
+        cutoffs = [
+            {field: row.get(field, "") for field in FIELDS}
+            | {"cutoff": (row["budget"] or row["passes_a_pair"]) / 4}
+            for row in self.summary.values()
+        ]
+        whole = self.database.rows(view(comparisons.SHORTEST))
+        early = self.database.rows(view(comparisons.SHORTEST_IF_CUT_OFF), cutoffs) if whole else []
+        return [
+            row | {f"cut_off_{name}{end}": cut[name + end] for end in _OTHER_END}
+            for row, cut in zip(whole, early, strict=True)
+        ]
+
     def lines(self, rows: list[Row], line: Name, panel: Name, **options: Any) -> Lines:
         """The share reached, or ε, against k unless the options name another `x`."""
         x = options.pop("x", None) or k_axis(rows)
@@ -182,6 +212,11 @@ def with_share(row: Row, prefix: str = "") -> Row:
     """Adds the `share` reached, with any interval, to a row that has its `epsilon`."""
     ends = {end: row.get(f"{prefix}epsilon{other}") for end, other in _OTHER_END.items()}
     return row | {f"{prefix}share{end}": 1 - e for end, e in ends.items() if e is not None}
+
+
+def other_side(row: Row) -> Row:
+    """The arm that a row of differences is against."""
+    return {name: row[f"other_{name}"] for name in FIELDS if f"other_{name}" in row}
 
 
 def condition_of(row: Row) -> str:

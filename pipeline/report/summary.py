@@ -8,7 +8,6 @@ from pipeline.analysis.charts import MOST_LINES, MOST_PANELS, Section
 from pipeline.analysis.rows import (
     Row,
     arm_cells,
-    arm_namer,
     arm_of,
     grouped,
     label_of,
@@ -16,6 +15,7 @@ from pipeline.analysis.rows import (
     setting_text,
 )
 from pipeline.core.text import Numeral
+from pipeline.report.findings import Finding, finding
 from pipeline.report.study import StudyCurves, by_key, condition_of, shortened
 from pipeline.report.wording import (
     NOTHING,
@@ -24,6 +24,7 @@ from pipeline.report.wording import (
     budget_cell,
     budget_of,
     counted,
+    restriction,
     result,
 )
 from pipeline.store.arm import Arm
@@ -35,17 +36,22 @@ from pipeline.store.manifest import Manifest
 from pipeline.store.progress import ArmProgress
 
 GLOSSES = {
-    "mean least k": "Mean least k: the length that a pair needs, with a miss counted as {missed}.",
+    "mean least k": "Mean least k: the length of a pair's shortest prompt, or {missed} for a miss.",
     "rate": "Rate: r in ε(k) = ε(0) exp(-rk), where that fits; ε is the share not reached.",
     "echo": "Echo and typed: of the prompts found, those that repeat the target, and those that "
     "work as text.",
     "probability": "Probability: the median chance that a prompt found works under sampling at "
     "temperature 1.",
 }
+_TERMS = (
+    "A pair is a text and a target. Its least k is the length of the shortest prompt found for it, "
+    "or {missed} if none was. A pass is one sequence through the model."
+)
+_ECHO = " A prompt echoes if it repeats a token of the target."
 
 
-def opening(study: StudyCurves) -> tuple[str, str]:
-    """The headline, and what a reader needs to judge it."""
+def opening(study: StudyCurves) -> tuple[str, list[str]]:
+    """The headline, and the paragraphs that a reader needs to judge it."""
     curve = [row for row in study.main if arm_of(row) == study.first]
     article = f"With {label_of(condition_of(curve[0]))}, a" if study.is_compared else "A"
     reach = f"{article} {result(study.arms[study.first], curve)}"
@@ -54,35 +60,26 @@ def opening(study: StudyCurves) -> tuple[str, str]:
     bound = "exact: every pair is reached or proven unreachable" if study.is_exact else bound
     lead = f"{budget_of(study.progress[study.first], 'a pair')} {measure} is {bound}."
     if not curve[-1]["k"]:
-        return reach, lead
-    meaning = f"That is the length of prompt that a pair needs, or {curve[-1]['k'] + 1} for a miss."
-    return _headline(study), f"{meaning} {reach} {lead}"
+        return reach, [lead]
+    found = finding(study) or Finding(_mean_of_first(study), [])
+    lengths = {study.last[arm_of(row)]["k"] for row in study.main}
+    terms = _TERMS.format(missed=min(lengths) + 1 if len(lengths) == 1 else "the longest k + 1")
+    terms += _ECHO * any(map(restriction, study.arms.values()))
+    return found.headline, [*found.details, f"{reach} {lead}", terms]
 
 
-def _headline(study: StudyCurves) -> str:
-    """The first method's mean least k, on the models for which it is lowest and highest."""
-    first = study.summary[study.first]
-    alike = itemgetter("method", "k")
-    rows = [row for row in study.summary.values() if alike(row) == alike(first)]
-    model = arm_namer(rows, "model", "precision")
-
-    def name(row: Row) -> str:
-        return model(row) + f" with {label_of(condition_of(row))}" * study.is_compared
-
-    rows.sort(key=itemgetter("mean_least_k"))
-    least, most = (
-        f"{row['mean_least_k']:.2f} on {name(row)} ({'95% interval ' * (row is rows[0])}"
-        f"{row['mean_least_k_low']:.2f} to {row['mean_least_k_high']:.2f})"
-        for row in (rows[0], rows[-1])
-    )
+def _mean_of_first(study: StudyCurves) -> str:
+    row = study.summary[study.first]
     is_alone = len({row["method"] for row in study.main}) == 1 and study.tokens
-    opening = "The" if is_alone else f"With {label_of(first['method'])}, the"
-    span = f"runs from {least} to {most}" if len(rows) > 1 else f"is {least}"
-    return f"{opening} mean least k {span}."
+    opening = "The" if is_alone else f"With {label_of(row['method'])}, the"
+    return (
+        f"{opening} mean least k is {row['mean_least_k']:.2f} on {label_of(row['model'])} (95% "
+        f"interval {row['mean_least_k_low']:.2f} to {row['mean_least_k_high']:.2f})."
+    )
 
 
 def headline_cells(row: Row) -> Row:
-    """Like the two below, of a row of `headlines`. The best known has an empty one."""
+    """A table's cells, from a row of `headlines`. That row is empty for the best known."""
     return {name.replace("_", " "): Estimate.of(row, name, 2) for name in ("mean_least_k", "rate")}
 
 
@@ -131,20 +128,21 @@ def without_blanks(table: list[Row]) -> list[Row]:
     return [{name: row[name] for name in filled} for row in table]
 
 
-def universal_opening(rows: list[Row], arms: list[ArmProgress]) -> tuple[str, str]:
+def universal_opening(rows: list[Row], arms: list[ArmProgress]) -> tuple[str, list[str]]:
     """The headline and its caveats, for the first arm of token prompts, or else the first arm."""
     first = arm_of(min(rows, key=lambda row: row["prompt_kind"] != "tokens"))
     curves = grouped([row for row in rows if arm_of(row) == first], lambda row: row["split"])
     split = "test" if "test" in curves else "train"
     progress, trained = by_key(arms, UNIVERSAL)[first], curves["train"][-1]
-    return f"One {result(progress.arm, curves[split], SPLITS[split])}", (
+    return f"One {result(progress.arm, curves[split], SPLITS[split])}", [
         f"It was found on {counted(trained['pairs'], 'training pair')}, and reaches "
         f"{1 - trained['epsilon']:.1%} of those. {budget_of(progress, 'for each length')} "
         "A better search may find a prompt that reaches more."
-    )
+    ]
 
 
 def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]:
+    yield from (warning for each in arms_progress for warning in each.arm.warnings)
     if study.unfinished or not all(each.complete for each in study.progress.values()):
         yield _state_of_study(study)
     for each in arms_progress:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.analysis.rows import Row, label_of
+from pipeline.analysis.rows import Named, Row, label_of
 from pipeline.core.text import Numeral, latex, markdown, plain, rounded, visible
 
 _EXACT = ("prompt", "state", "target", "first_reading")  # columns whose white space matters
@@ -11,10 +11,10 @@ _LONGEST_CELL = 40  # characters. A longer text is wrapped.
 
 def cell(column: str, value: Any) -> tuple[str, str]:
     """A cell's class on the page, and its text."""
-    value = plain(label_of(value))
+    is_own, value = not isinstance(value, Named), plain(label_of(value))
     if isinstance(value, list):
         return "exact long", " ".join(visible(str(item)) for item in value)
-    if column in _EXACT and isinstance(value, str | None):
+    if column in _EXACT and is_own and isinstance(value, str | None):
         value = value or ""
         shown = visible(value if len(value) <= 300 else f"{value[:150]}…{value[-150:]}")
         return "exact long" if len(shown) > 20 else "exact", shown

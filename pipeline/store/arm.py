@@ -75,6 +75,7 @@ class Arm(Record):
     behaviour: dict[str, Any] | None = None  # of the model; earlier releases stored none
     digests: dict[str, str] = {}  # of the model's files and the goal's code, by what they are of
     reduced: dict[int, int] = {}  # the inputs left to each shard from which some were taken back
+    warnings: tuple[str, ...] = ()  # about the question, from its last run
     condition: str = Field(default="", exclude=True)  # of its folder, while that is compared
 
     @cached_property

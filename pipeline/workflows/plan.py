@@ -80,6 +80,7 @@ class Plan:
     goal: Goal = SAY
     files: dict[str, pa.Table] = field(default_factory=dict)  # to keep beside the results
     stored: Sequence[ArmProgress] = ()  # the table's arms that have results
+    warnings: tuple[str, ...] = ()  # about the question
 
     @cached_property
     def models(self) -> dict[str, ModelInfo]:
@@ -139,6 +140,7 @@ class Plan:
             folder=None if model.source.commit else model.source.location,
             additions=experiment.inputs.additions,
             samples=experiment.inputs.samples,
+            warnings=self.warnings,
         )
 
 

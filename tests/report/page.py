@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from html import unescape
 from html.parser import HTMLParser
 
 
@@ -26,6 +27,10 @@ class Page(HTMLParser):
     @property
     def first_screen(self):
         return self.source.split("<body>")[1].split("<h2>")[0]
+
+    @property
+    def headline(self):
+        return unescape(re.search('class="headline">(.*?)</p>', self.source)[1])
 
     @property
     def data(self):

@@ -129,6 +129,89 @@ def test_searching_filtering_sorting_and_paging(visit, results):
         assert count() == expected
 
 
+@pytest.fixture
+def mixed(tmp_path, undrawn):
+    """30 pairs under two token methods with other lengths, and under a soft one."""
+    states = {0: "שלום עולם", 1: "one line\n\nand the next"}
+    columns = {
+        "state": lambda pair, _: states.get(pair, "so"),
+        "prompt_tokens": lambda pair, k: [" he" if pair % 2 else "she"] * k,
+        "prompt_length": lambda pair, k: 0 if pair < 10 else k,
+    }
+    soft = {"method": "soft", "prompt_kind": "embeddings", "prompt_tokens": None, "echo": None}
+    arms = [
+        outcomes([None] * 30, **columns),
+        outcomes([None] * 30, (1, 2), method="short", **columns),
+        outcomes([2] * 30, prompt=None, **soft),
+    ]
+    write_report(Results.open(store(tmp_path, *((rows, {}) for rows in arms))))
+    return tmp_path
+
+
+def counted(page, **choices):
+    for name, value in choices.items():
+        (page.fill if name == "search" else page.select_option)(f"[name={name}]", value)
+    return page.text_content("#count").split()[-1]
+
+
+def test_the_filters_count_as_sql_does(visit, mixed):
+    page = visit(mixed)
+    assert counted(page, outcome="missed") == "30"
+    assert counted(page, outcome="unsearched") == "30"
+    assert set(cells(page, "result")) == {"not searched"}
+    assert counted(page, k="1", outcome="missed", echo="false") == "60"  # 20 have no prompt.
+    assert (counted(page, search="he"), counted(page, search="␣he")) == ("60", "30")
+    for typed in ("line\n\nand", "line  and", "line\\n\\nand"):
+        assert counted(page, search=typed) == "2"
+
+
+def test_hebrew_runs_from_right_to_left(visit, mixed):
+    lefts = """element => [0, 1].map(at => {
+        const range = new Range();
+        range.setStart(element.firstChild, at);
+        range.setEnd(element.firstChild, at + 1);
+        return range.getBoundingClientRect().left;
+    })"""
+    page = visit(mixed)
+    page.click("#rows td.state")
+    for place in ("#rows td.state button", "#question"):
+        first, second = page.locator(place).first.evaluate(lefts)
+        assert first > second
+
+
+def test_back_closes_a_pair_and_a_reload_keeps_the_view(visit, mixed):
+    page = visit(mixed)
+    counted(page, outcome="missed", k="2", search="so")
+    page.click("#headings .state")
+    page.click("#next")
+    before = page.inner_text("#list")
+    for leave in (page.go_back, lambda: page.click("#close")):
+        page.click("#rows tr")
+        leave()
+        page.wait_for_selector("#pair", state="hidden")
+        while page.evaluate("'pair' in history.state"):
+            pass
+    page.reload()
+    assert (page.inner_text("#list"), page.is_visible("#pair")) == (before, False)
+    assert page.input_value("[name=search]") == "so"
+
+
+def test_on_a_phone_the_count_and_the_top_of_each_page_are_in_view(visit, mixed):
+    page = visit(mixed, 390)
+    page.locator("#pairs h2").evaluate("heading => heading.scrollIntoView()")
+    counted(page, outcome="missed")
+    assert 0 <= page.locator("#count").bounding_box()["y"] < 800
+    page.locator("#rows tr").last.scroll_into_view_if_needed()
+    page.click("#next")
+    assert 0 <= page.locator("#rows tr").first.bounding_box()["y"] < 200
+
+
+def test_without_scripts_the_words_are_the_same(visit, mixed):
+    text = visit(mixed, java_script_enabled=False).inner_text("#examples")
+    assert all(words in text for words in ("missed", "reached at 2", "2 vectors"))
+    assert "not_found" not in text
+
+
 def test_without_scripts_the_page_has_its_result_and_some_pairs(visit, results):
     page = visit(results, java_script_enabled=False)
     assert (page.is_visible("#browser"), page.is_visible(".headline")) == (False, True)

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
 
-from pipeline.report.splits import pair_groups
+from pipeline.report.by_column import pair_groups
 
 QUARTERS = ["up to 3", "over 3, up to 6", "over 6, up to 9", "over 9"]
 RELEASES = [f"2.{minor}" for minor in range(4, 14)]

@@ -50,10 +50,11 @@ def report(tmp_path_factory):
     return Page(folder), charts
 
 
-def test_the_headline_tells_apart_models_that_all_reach_every_pair(report):
+def test_the_summary_tells_apart_models_that_all_reach_every_pair(report):
     page, _ = report
-    assert "runs from 1.60 on distilgpt2 (95% interval" in page.first_screen
-    assert "to 1.90 on pythia-1b (" in page.first_screen
+    means = [row["mean least k"] for row in page.table("summary")]
+    assert (means[0], means[7]) == ("1.60", "1.90")
+    assert page.headline.startswith("With echo allowed, larger models show no clear difference in")
     assert {row["k=8"] for row in page.table("summary")} == {"100.0%"}
     assert float(page.sheet("summary")[1]["mean_least_k"]) == pytest.approx(2.8)
 

@@ -97,3 +97,5 @@ def test_which_revisions_are_steps():
     steps |= dict.fromkeys(("m@main", "m@v2", "m@1234567", "m@refs/pr/1", "m-step5"))
     names = short_names(f"org/{name}" for name in steps).values()
     assert {name: checkpoint(name)[1] for name in names} == steps
+    runs = [checkpoint(f"m@{each}")[0] for each in ("global_step5", "stage2-step5", "sft/ckpt_5")]
+    assert runs == ["m", "m@stage2", "m@sft"]

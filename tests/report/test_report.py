@@ -44,6 +44,7 @@ def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
         "The curve",
         "Miss rate",
         "Summary",
+        "Differences in mean least k",
         "Model size",
         "Soft against hard",
         "Pairs",
@@ -73,7 +74,7 @@ def test_a_run_ends_with_a_whole_report_in_which_text_stays_text(
 
     files = [link for link in report.links if not link.startswith("data:image/png;base64,")]
     assert sorted(results / link for link in files) == sorted(results.glob("figures/*"))
-    assert len(files) == 3 * (len(report.links) - len(files)) + 5  # and those of the two tables
+    assert len(files) == 3 * (len(report.links) - len(files)) + 7  # and those of the tables
     assert (results / "figures/curve.pdf").read_bytes().startswith(b"%PDF")
     for path in results.glob("figures/*.csv"):
         with path.open(newline="") as file:

@@ -35,6 +35,8 @@ _SAMPLE = 1000  # pairs, whose length stands for all
 
 
 class Planner:
+    warnings: tuple[str, ...] = ()  # about the question
+
     def __init__(self, study: Study, searches: list[Search], pairs: Pairs) -> None:
         self._study, self._pairs = study, pairs
         sample = range(0, len(pairs), len(pairs) // _SAMPLE + 1)
@@ -72,7 +74,8 @@ class Planner:
         inputs = Inputs(lambda _: shards, pairs.take, attrgetter("pair_id"), withdrawn, additions)
         experiments = [self._for_each_pair(search, inputs) for search in self.searches.values()]
         files = {PAIRS: with_stored_columns(pairs.table, results) if earlier else pairs.table}
-        return Plan(study, OUTCOMES, self._arms(experiments), shared, study.goal, files, stored)
+        wanted = self._arms(experiments)
+        return Plan(study, OUTCOMES, wanted, shared, study.goal, files, stored, self.warnings)
 
     def _universal_plan(self, results: Results) -> Plan:
         """An arm has one shard, whose inputs are its lengths."""
@@ -86,9 +89,8 @@ class Planner:
             )
         files = {PAIRS: with_stored_columns(table, results) if arms else table}
         stored = results.scan(arms) if arms else []
-        return Plan(
-            study, UNIVERSAL, self._arms(self._universal), shared, study.goal, files, stored
-        )
+        wanted = self._arms(self._universal)
+        return Plan(study, UNIVERSAL, wanted, shared, study.goal, files, stored, self.warnings)
 
     def _arms(self, experiments: list[Experiment]) -> list[tuple[ModelInfo, str, Experiment]]:
         return list(product(self._models.values(), self._study.precision, experiments))
