@@ -35,7 +35,7 @@ def mean_interval(kinds: Kinds, least: float, most: float, together: float = 1) 
 
     def end(limit: float, sign: int) -> float:
         def excess(value: float) -> Array:
-            return sign * np.append(totals - value * sizes, size * (limit - value))
+            return np.append(sign * (totals - value * sizes), sign * size * (limit - value))
 
         return interval_end(excess, counts, mean, limit, together)
 
@@ -77,7 +77,7 @@ def states_needed(kinds: Kinds, most: float, together: float) -> int:
 
     if surprise(1) >= 0 or surprise(_MOST_GROWTH) <= 0:
         return int(counts.sum() * (1 if surprise(1) >= 0 else _MOST_GROWTH))
-    return math.ceil(counts.sum() * scipy.optimize.brentq(surprise, 1, _MOST_GROWTH))
+    return math.ceil(float(counts.sum() * scipy.optimize.brentq(surprise, 1, _MOST_GROWTH)))
 
 
 def _critical(together: float) -> float:

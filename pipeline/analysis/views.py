@@ -336,7 +336,7 @@ def add_views(
     """
     for function, types in _FUNCTIONS.items():
         *given, result = map(connection.dtype, types)
-        connection.create_function(function.__name__.lstrip("_"), function, given, result)
+        connection.create_function(function.__name__.lstrip("_"), function, [*given], result)
     connection.execute("CREATE SCHEMA internal")
     sources = {name: _register(connection, name, table) for name, table in tables.items()}
     has_passages = "pairs" in tables and PASSAGE in tables["pairs"].schema.names

@@ -73,7 +73,7 @@ def _of_differences(study: StudyCurves, field: str, rows: list[Row]) -> Finding:
     elif count > 2:
         shown = f"{len(clear)} of the {len(rows) // 2} comparisons of {field}s"
         details.insert(0, f"That is the largest difference. In all, {shown} show one.")
-    shared = [name for name in FIELDS if _alike(*sides, name)]
+    shared = [name for name in FIELDS if _alike(row, sides[1], name)]
     return Finding(_sentence(study, row, shared, claim), [" ".join(details)])
 
 
