@@ -68,9 +68,9 @@ def _time(
     run = run_shards(worker, source, precision, options.pairs, options.budget, options.seconds)
     stock = stock_gcg_rate(worker.hold(source, precision).model)
     worker.release()
-    busy = f"{'GPU busy' if has_gpu() else 'inside torch'} {run.busy:.0%} of the time"
+    busy = f"GPU busy {run.busy:.0%} of the time"
     if math.isnan(run.busy):
-        busy = "the profiler saw no kernels"
+        busy = "no busy share, which takes a GPU and the package nvidia-ml-py"
     print(
         f"{name}: {run.pairs / run.seconds:.3g} pairs and {run.passes / run.seconds:,.0f} passes a "
         f"second, over {run.pairs} pairs; {busy}; useful arithmetic "

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
+from threading import Event, Thread
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from pipeline.core.records import Pair
 from pipeline.engine.packed import PackedForward, Tree
@@ -28,7 +29,7 @@ from pipeline.store.shard_state import ShardState
 
 _STATE_LENGTHS = (8, 10, 16, 22, 32)  # as in the published study
 _SHARD = 32
-_PROFILED_SECONDS = 4.0
+_SAMPLE_EVERY = 0.1  # seconds
 
 
 @dataclass
@@ -64,9 +65,7 @@ def planted_pairs(model: Model, count: int) -> list[Pair]:
 def run_shards(
     worker: Worker, source: Source, precision: str, count: int, budget: int, seconds: float
 ) -> Run:
-    """The rates are of a whole run, with its start and its tail. The profiler slows the host, so
-    the busy share is of a second, short run that it watches.
-    """
+    """The figures are of a whole run, with its start and its tail."""
     runtime, run, started = worker.hold(source, precision), Run(), perf_counter()
     model = runtime.model
     while runtime.build_table() is not None:
@@ -79,14 +78,13 @@ def run_shards(
         for start in range(0, count, _SHARD)
     ]
     started = perf_counter()
-    with _counting_arithmetic(model, run):
+    with _counting_arithmetic(model, run), _watching_the_gpu(model, run):
         for result in _results(worker, shards, started + seconds):
             table = result.tables["outcomes"]
             with_checksum(table)
             run.pairs += len(table["pair_id"].unique())
             run.passes += sum(table["passes"].to_pylist())
     run.seconds = perf_counter() - started
-    run.busy = _busy_share(worker, shards, model)
     return run
 
 
@@ -102,32 +100,27 @@ def _results(worker: Worker, shards: list[WorkUnit], deadline: float) -> Iterato
             yield end
 
 
-def _busy_share(worker: Worker, shards: list[WorkUnit], model: Model) -> float:
-    """Until the first shard to end after some seconds. The worker is then left unfinished."""
-    gpu = model.device.type == "cuda"
-    activity = ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU
-    if activity not in supported_activities():
-        return math.nan
-    with profile(activities=[activity]) as profiler:
-        started = perf_counter()
-        for _ in _results(worker, shards if gpu else shards[:1], math.inf):
-            if perf_counter() - started > _PROFILED_SECONDS:
-                break
-        if gpu:
-            torch.cuda.synchronize()
-        seconds = perf_counter() - started
-    watched = "CUDA" if gpu else "CPU"
-    events = profiler.profiler.kineto_results.events()
-    spans = [
-        (each.start_ns(), each.end_ns()) for each in events if each.device_type().name == watched
-    ]
-    if not spans:  # as where the host may not trace its GPU
-        return math.nan
-    starts, ends = np.array(sorted(spans)).T
-    covered = np.maximum.accumulate(ends)
-    return float(
-        (covered - np.maximum(starts, np.r_[starts[0], covered[:-1]])).sum() / 1e9 / seconds
-    )
+@contextmanager
+def _watching_the_gpu(model: Model, run: Run) -> Iterator[None]:
+    """The driver counts the time in which any kernel runs. A profiler would slow the host."""
+    if model.device.type != "cuda" or not find_spec("pynvml"):
+        yield
+        return
+    ended, samples = Event(), []
+
+    def watch() -> None:
+        while not ended.wait(_SAMPLE_EVERY):
+            samples.append((perf_counter(), torch.cuda.utilization(model.device)))
+
+    (watcher := Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+    if len(samples) > 1:
+        times, percents = np.array(samples).T
+        run.busy = float(np.average(percents[1:], weights=np.diff(times))) / 100
 
 
 @contextmanager

@@ -12,7 +12,7 @@ PREFIX_TREE = "prefix_tree"
 
 # For each attention layer, an opening's keys and values: [key heads, tokens, width].
 KeysAndValues: TypeAlias = dict[torch.nn.Module, tuple[Tensor, Tensor]]
-# Is shown each layer's values [1, key heads, nodes, width] in turn, and gives those to use.
+# Is shown each layer's values [1, nodes, key heads, width] in turn, and gives those to use.
 Tap: TypeAlias = Callable[[Tensor], Tensor]
 
 
@@ -41,20 +41,20 @@ def _attend(
     tree: TreeOnDevice = module.tree()
     if tree.record is not None:
         tree.record[module] = key[0].contiguous(), value[0].contiguous()
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     if tree.tap is not None:
         value = tree.tap(value)
-    # All three are spread at once, to [rows, heads, length, width], which takes fewer launches.
-    heads, width = [each.shape[1] for each in (query, key, value)], query.shape[3]
-    by_place = torch.cat([query, key, value], 1).index_select(2, tree.nodes)
+    # To [rows, heads, length, width]. A node's heads are copied as one, which is much the quickest.
     query, key, value = (
-        by_place.view(sum(heads), tree.rows, -1, width).transpose(0, 1).split(heads, 1)
+        each.index_select(1, tree.nodes).view(tree.rows, -1, *each.shape[2:]).transpose(1, 2)
+        for each in (query, key, value)
     )
     if tree.opening is None and not softcap:
         attended = _within_rows(query, key, value, scaling, sliding_window)
     else:
         opening = tree.opening[module] if tree.opening else (key[0, :, :0], value[0, :, :0])
         attended = _written_out(query, key, value, opening, scaling, sliding_window, softcap)
-    by_place = attended.transpose(1, 2).reshape(1, -1, heads[0], width)
+    by_place = attended.transpose(1, 2).reshape(1, -1, query.shape[1], query.shape[3])
     return by_place.index_select(1, tree.places), None
 
 

@@ -22,7 +22,7 @@ from pipeline.engine.padded import logits_at
 from pipeline.engine.sequences import Batch
 from pipeline.goals.problem import Problem
 from pipeline.models.architectures import architecture_of, blocks_of
-from pipeline.models.device import attention_for_any_shape, upload
+from pipeline.models.device import attention_for_any_shape, settle, upload
 from pipeline.models.in_memory import is_hooked
 from pipeline.models.vocabulary import shared_prefix
 
@@ -90,13 +90,13 @@ class PackedForward:
         slots = upload(tree.nodes[batch.slots], nudges.device)
         of_values, of_final = nudges[None].tensor_split([-final.numel()], 2)
         of_values = of_values.to(values[0].dtype).unflatten(2, (-1, *values[0].shape[2:]))
-        by_layer = iter(of_values.permute(2, 0, 3, 1, 4))  # each [1, key heads, slots, width]
+        by_layer = iter(of_values.unbind(2))  # each [1, slots, key heads, width]
         if batch.opening:  # It must be computed before the hook is there to see it.
             self._kept(batch.opening)
         with self._final_norm.register_forward_hook(
             lambda *call: call[2].index_add(1, slots, of_final.to(final.dtype))
         ):
-            return self._run(batch, tree, tap=lambda own: own.index_add(2, slots, next(by_layer)))
+            return self._run(batch, tree, tap=lambda own: own.index_add(1, slots, next(by_layer)))
 
     @cached_property
     def _of_one_token(self) -> list[Tensor]:
@@ -108,12 +108,12 @@ class PackedForward:
         tree, values = Tree.of(batch), []
 
         def tap(own: Tensor) -> Tensor:
-            values.append(own.transpose(1, 2).contiguous())  # A view would keep the keys alive.
+            values.append(own.clone())  # A view would keep the keys alive.
             return own
 
         ids = upload(batch.ids.ravel()[None, tree.places], self.network.device)
         inputs = self._inputs(batch, tree, tap=tap)
-        with attention_for_any_shape():
+        with attention_for_any_shape(short=True):
             final = self.network.base_model(ids, **inputs, use_cache=False).last_hidden_state
         return [*values, final]
 
@@ -121,11 +121,13 @@ class PackedForward:
     def _kept(self, opening: tuple[int, ...]) -> KeysAndValues:
         """Always computed by itself, so that it rounds alike whatever batch first needs it."""
         if (kept := self._openings.pop(opening, None)) is None:
+            settle(self.network.device)  # Another stream may be reading one that is to go.
             room = max(KEPT_OPENING_TOKENS - len(opening), 0)
             while sum(map(len, self._openings)) > room:
                 del self._openings[next(iter(self._openings))]
             kept, batch = {}, Batch.after(opening[:-1], np.array(opening[-1:]))
             self._run(batch, Tree.of(batch), record=kept)
+            settle(self.network.device)
         self._openings[opening] = kept
         return kept
 

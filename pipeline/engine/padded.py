@@ -84,7 +84,8 @@ def logits_at(
 
     head = network.get_output_embeddings() or torch.nn.Identity()
     reader = network.get_encoder() if network.config.is_encoder_decoder else network
-    with attention_for_any_shape(), head.register_forward_pre_hook(narrow), ExitStack() as hooks:
+    with attention_for_any_shape(short=True), ExitStack() as hooks:
+        hooks.enter_context(head.register_forward_pre_hook(narrow))
         if vectors is not None:
             substituting = reader.get_input_embeddings().register_forward_hook(substitute)
             hooks.enter_context(substituting)

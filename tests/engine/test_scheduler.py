@@ -1,11 +1,12 @@
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import count
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline.engine.requests import Parallel, Reply
+from pipeline.engine.requests import Parallel, Reply, Score
 from pipeline.engine.scheduler import Scheduler
 from pipeline.methods.registry import METHODS
 from pipeline.runtime.runtime import Runtime
@@ -50,8 +51,8 @@ def test_more_pairs_cost_no_more_torch_operations_and_nothing_waits_for_a_number
     """With hopeless targets, every pair takes much the same steps."""
     runtime, totals = Runtime(model, 10**6), []
     tiny.search(model, [("a", "qjqjqj")], name, runtime, lengths=[2], budget=10)  # fills caches
-    for count in (3, 20):
-        pairs = [(a + "bc", "qjqjqj") for a in tiny.LETTERS[:count]]
+    for size in (3, 20):
+        pairs = [(a + "bc", "qjqjqj") for a in tiny.LETTERS[:size]]
         with Operations() as seen:
             tiny.search(model, pairs, name, runtime, lengths=[2], budget=16)
         totals.append(seen.counts.total())
@@ -87,6 +88,49 @@ def test_the_host_works_for_one_lane_while_the_device_works_for_the_other():
     for index, event in enumerate(events[:-1]):
         in_flight = Counter(each.split()[0] for each in events[:index])
         assert event.startswith("start") or in_flight["start"] - in_flight["wait"] == 2, events
+
+
+class SlowScores:
+    """Stands for a GPU on which a score takes as long as five other requests."""
+
+    def __init__(self):
+        self.started = 0
+
+    def start(self, work, *, aside):
+        self.started += 1
+        due, asked = self.started + 5 * aside, count()
+        return work(), lambda: self.started >= due or next(asked) > 50
+
+
+def served_in(searches, capacity, **options):
+    served = []
+
+    def service(requests):
+        served.append([getattr(each, "name", "score") for each in requests])
+        return lambda: [Reply(None, 1, 1) for _ in requests]
+
+    def shard():
+        yield Parallel([(request for request in each) for each, _ in searches], loads)
+
+    loads, services = [load for _, load in searches], {Ping: service, Score: service}
+    scheduler = Scheduler(services, {}, capacity, lanes=2, **options)
+    scheduler.run(shard())
+    assert [lane.load for lane in scheduler._lanes] == [0, 0]
+    return served
+
+
+def test_a_lane_goes_on_while_the_others_scores_run_aside():
+    searches = ([Score(None, None), Ping("a")], 1), ([Ping("b")] * 6, 1)
+    served = served_in(searches, 2, streams=SlowScores())
+    assert served[:6] == [["score"], *[["b"]] * 5] and ["a"] in served
+
+
+def test_the_last_few_searches_share_one_lane():
+    searches = ([Ping("a")] * 9, 1), ([Ping("large")], 49), ([Ping("b")] * 9, 1)
+    served = served_in(searches, 100)
+    assert served[:2] == [["a", "large"], ["b"]]
+    assert ["a", "b"] in served or ["b", "a"] in served
+    assert len(served) <= 12
 
 
 def test_a_fault_in_the_engine_costs_only_the_pair_that_meets_it(model):

@@ -51,7 +51,7 @@ def test_the_cuda_tests_collect_and_the_benchmark_passes_on_a_bare_host():
 def test_the_benchmark_times_whole_shards(capsys):
     assert main(["--no-check", "--shapes", "tiny", "--precisions", "fp32", "--pairs", "34"]) == 0
     said = capsys.readouterr().out
-    assert re.search(r"passes a second, over 34 pairs; .* \d+% of the time; .* \d+% of", said)
+    assert re.search(r"passes a second, over 34 pairs; no busy share.* arithmetic \d+% of", said)
 
 
 @pytest.mark.parametrize(("flags", "failures"), [([], 5), (["--no-check"], 1)])
