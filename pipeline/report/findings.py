@@ -8,7 +8,7 @@ from pipeline.analysis.charts import Section
 from pipeline.analysis.intervals import SMALLEST_EFFECT
 from pipeline.analysis.rows import FIELDS, SEARCH, Row, arm_namer, arm_of, grouped, label_of
 from pipeline.report.study import StudyCurves, other_side, shortened
-from pipeline.report.wording import NOTHING, Estimate, counted
+from pipeline.report.wording import NOTHING, Estimate, counted, restriction
 
 _FEWEST_IN_A_TREND = 3  # models. Two are better told by their difference.
 _MOST_OPEN_ROWS = 12  # of a table that is not folded
@@ -110,7 +110,8 @@ def _sentence(study: StudyCurves, row: Row, shared: list[str], claim: str) -> st
 def _is_worth_saying(study: StudyCurves, row: Row, field: str) -> bool:
     among = study.rows if field == "method" else study.main
     is_only = all(_alike(row, each, field) for each in among)
-    return field == "model" or not is_only or (field == "method" and not study.tokens)
+    is_usual = study.tokens and not restriction(study.arms[study.first])
+    return field == "model" or not is_only or (field == "method" and not is_usual)
 
 
 def _sign(row: Row, name: str) -> int:

@@ -149,6 +149,9 @@ def notes(study: StudyCurves, arms_progress: list[ArmProgress]) -> Iterator[str]
         made = (way for shard in each.stored.values() for way in shard.provenance or ())
         if ties := next((way[TIES] for way in made if TIES in way), None):
             yield ties_in_words(each.arm.model, each.arm.precision, ties)
+    budgets = {(arm.condition, arm.method, arm.budget) for arm in study.arms.values()}
+    if len(budgets) > len({each[:2] for each in budgets}):
+        yield "Some models had a larger budget than others, which can pass for a difference."
     if any(each.missing and len(each.arm.steps) > 1 for each in arms_progress):
         yield "A deepening is under way, so some rows have not yet had the budget given here."
     if lengths := {row["k"] for row in study.unfinished}:

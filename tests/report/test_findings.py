@@ -48,6 +48,13 @@ def test_a_difference_that_came_late_in_the_search_is_not_said_to_survive_it(tmp
     assert page.table("least_k_differences")[0]["cut off"].startswith("0.00 ")
 
 
+def test_a_ban_on_echo_and_unequal_budgets_are_said(tmp_path):
+    ban = {"echo": False}
+    page = report_of(tmp_path, arm("a", settings=ban), arm("b", 1, settings=ban | {"budget": 9}))
+    assert page.headline.startswith("With no echo, prompts are 1.00 tokens shorter on a")
+    assert "larger budget than others" in page.first_screen
+
+
 def test_two_methods_on_one_model_are_compared_and_echo_is_explained(tmp_path):
     page = report_of(tmp_path, arm("m"), arm("m", 1, settings={"echo": False}, method="plain"))
     assert page.headline.startswith("On m, prompts are 1.00 tokens shorter with echo allowed than")
