@@ -161,6 +161,7 @@ def test_a_sweep_equals_the_oracle(name):
 
 @pytest.mark.parametrize("name", ["like", "readable", "readable, from 1 to 3"])
 @pytest.mark.parametrize("method", TOKEN_METHODS)
+@pytest.mark.slow
 def test_every_token_method_serves_it_within_its_budget_and_counts_its_passes(method, name):
     goal, model = GOALS[name], model_of()
     pairs, runtime = pairs_for(goal)[:12], PassCounter(model)
@@ -205,6 +206,7 @@ def test_a_near_tie_on_the_way_is_checked_alone():
 
 @pytest.mark.parametrize("method", ["auto", "soft"])
 @pytest.mark.parametrize("shape", ["t5", "bloom"])
+@pytest.mark.slow
 def test_a_horizon_holds_under_generate_for_other_forwards_and_for_vectors(shape, method):
     model = tiny.model(shape)
     pairs = [(state, target) for state in ("so", "a dog") for target in "aeBkq"]
@@ -219,6 +221,7 @@ def test_a_horizon_holds_under_generate_for_other_forwards_and_for_vectors(shape
 @pytest.mark.parametrize(
     "method", [name for name in TOKEN_METHODS if issubclass(METHODS[name], Guided)]
 )
+@pytest.mark.slow
 def test_fluency_lowers_the_perplexity_under_every_method_that_takes_it(method, model, runtime):
     pairs = [(state, target) for state in ("so ", "a dog", "we ran") for target in "aeBkqou"]
 
@@ -231,6 +234,7 @@ def test_fluency_lowers_the_perplexity_under_every_method_that_takes_it(method, 
     assert surprisal(3) < surprisal(0) - 0.2
 
 
+@pytest.mark.slow
 def test_under_fluency_auto_trades_a_success_for_a_likelier_one(model, runtime):
     pairs = [(state, target) for state in ("so ", "a dog", "we ran") for target in "aeBkqou"]
     plain, fluent = (

@@ -141,6 +141,7 @@ def test_a_corpus_that_changes_its_encoding_far_in_is_refused_with_the_line(tmp_
 
 
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.slow
 def test_a_long_cell_is_refused_before_the_file_is_expanded(tmp_path, form):
     rows = ROWS[:2] + [{"state": "a b " * 50_000, "target": " b"}] * 400
     (path := tmp_path / f"pairs{form}.zst").write_bytes(COMPRESSIONS[".zst"](FORMATS[form](rows)))

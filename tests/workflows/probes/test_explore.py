@@ -49,6 +49,7 @@ def test_a_state_that_fails_gets_an_error_row(probe):
     assert "not a number" in probe("explore", model, "z").error[0]
 
 
+@pytest.mark.slow
 def test_an_exact_set_does_not_rest_on_the_engines_rounding(probe):
     """Every margin is tiny, and the engine puts one token ahead of every first choice."""
     model = tiny.model("llama")

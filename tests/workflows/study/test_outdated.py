@@ -75,6 +75,7 @@ def test_resuming_names_the_rows_that_would_change_and_its_advice_works():
         assert now.select(kept) == then.select(kept)
 
 
+@pytest.mark.slow
 def test_old_rows_are_checked_when_only_another_model_is_asked_for_or_study_json_is_lost():
     assert len(refusal(run_study, study("plain", model="int8", methods="gcg"))) == 5
     Path("plain/study.json").unlink()
