@@ -22,5 +22,5 @@ methods:
   - {name: auto, label: echo, ranking: attention}
   - {name: auto, label: no-echo, ranking: attention, echo: false}
 lengths: [1, 2, 3, 4, 6, 8]
-budget: 100
+budget: 200
 shard_size: 100  # A large model on a CPU needs this many pairs to fill its batches.
