@@ -29,7 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
     add = parser.add_argument
     add("--shapes", nargs="+", choices=SHAPES, default=["gpt2", "gpt2-xl"] if fast else ["tiny"])
     add("--precisions", nargs="+", default=["fp16", "int8"] if gpu else ["fp32"])
-    add("--pairs", type=int, default=2048 if fast else 64, help="the most for one timed study")
+    add("--pairs", type=int, default=4096 if fast else 64, help="the most for one timed study")
     add("--seconds", type=float, default=25, help="after which a study starts no more shards")
     add("--budget", type=int, default=300 if fast else 60, help="passes for each pair")
     add("--batch-tokens", type=int)

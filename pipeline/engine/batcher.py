@@ -23,7 +23,7 @@ USUAL_BATCH_TOKENS = {"cpu": 2048, "cuda": 131072}
 
 _PAUSES = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0)  # seconds, before each new try of one sequence
 _FIRST_PATIENCE, _MOST_PATIENCE = 4, 256  # batches that must fit before the size is doubled
-_SHARE_OF_FREE = 0.45  # Scores and gradients run side by side, and each takes this.
+_SHARE_OF_FREE = 0.6
 # Activations for each token, in widths of the model: of one block at its peak, and of what every
 # block keeps for a backward.
 _WIDTHS_FORWARD, _WIDTHS_KEPT = 32, 18

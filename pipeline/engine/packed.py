@@ -22,7 +22,7 @@ from pipeline.engine.padded import logits_at
 from pipeline.engine.sequences import Batch
 from pipeline.goals.problem import Problem
 from pipeline.models.architectures import architecture_of, blocks_of
-from pipeline.models.device import attention_for_any_shape, settle, upload
+from pipeline.models.device import attention_for_any_shape, upload
 from pipeline.models.in_memory import is_hooked
 from pipeline.models.vocabulary import shared_prefix
 
@@ -121,13 +121,11 @@ class PackedForward:
     def _kept(self, opening: tuple[int, ...]) -> KeysAndValues:
         """Always computed by itself, so that it rounds alike whatever batch first needs it."""
         if (kept := self._openings.pop(opening, None)) is None:
-            settle(self.network.device)  # Another stream may be reading one that is to go.
             room = max(KEPT_OPENING_TOKENS - len(opening), 0)
             while sum(map(len, self._openings)) > room:
                 del self._openings[next(iter(self._openings))]
             kept, batch = {}, Batch.after(opening[:-1], np.array(opening[-1:]))
             self._run(batch, Tree.of(batch), record=kept)
-            settle(self.network.device)
         self._openings[opening] = kept
         return kept
 

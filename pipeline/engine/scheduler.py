@@ -7,20 +7,16 @@ step, and can share forwards, whoever else is live.
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any, TypeAlias
 
-import torch
-
 from pipeline.core.errors import RunError, ShortageError
-from pipeline.engine.requests import NextRound, Parallel, Reply, Score, Steps
-from pipeline.models.device import Pending, Streams, is_device_fault, shortage_if_out_of_memory
+from pipeline.engine.requests import NextRound, Parallel, Reply, Steps
+from pipeline.models.device import Pending, is_device_fault, shortage_if_out_of_memory
 
 # Starts the device on requests of one kind, without waiting for it.
 Service: TypeAlias = Callable[[list[Any]], Pending[list[Reply]]]
 
-_POLL = 0.0002  # seconds
 # Of the capacity. With less load a round costs the host more than the device, in every lane.
 _THIN = 1 / 8
 
@@ -58,7 +54,6 @@ class Scheduler:
         quick_services: Mapping[type, Service],
         capacity: int,
         lanes: int = 1,
-        streams: Streams | None = None,
     ) -> None:
         """A round gives each of the `model_services` one turn, in their order. A search may use
         the `quick_services` any number of times between two turns.
@@ -68,7 +63,7 @@ class Scheduler:
         self._model_services, self._quick_services = model_services, quick_services
         self._lanes = [_Lane() for _ in range(lanes)]
         self._turns = [self._rounds(lane) for lane in self._lanes]
-        self._capacity, self._streams = capacity, streams or Streams(torch.device("cpu"))
+        self._capacity = capacity
         self._waiting: deque[Coroutine] = deque()
         self.load = 0  # of the searches that are live or waiting
         self.passes = 0.0
@@ -84,7 +79,7 @@ class Scheduler:
         return coroutine
 
     def step(self) -> None:
-        """Lets each lane take in any replies that have come, and start its next batches."""
+        """Lets each lane take in the replies that it waits for, and start its next batches."""
         for turn in self._turns:
             next(turn)
 
@@ -125,13 +120,10 @@ class Scheduler:
         """Pauses while the device works. Halving finds a request that cannot be answered."""
         if not asking:
             return
-        started, requests = perf_counter(), [request for _, request in asking]
+        started = perf_counter()
         try:
             with shortage_if_out_of_memory():
-                # Scores are most of the device's work, and leave nothing on it.
-                pending, is_done = self._streams.start(
-                    partial(service, requests), aside=type(requests[0]) is Score
-                )
+                pending = service([request for _, request in asking])
         except Exception as error:  # It is raised in the search that asked.
             if is_device_fault(error):
                 raise
@@ -139,11 +131,6 @@ class Scheduler:
         else:
             seconds = perf_counter() - started
             yield
-            while not is_done():
-                started = perf_counter()
-                sleep(_POLL)
-                seconds += perf_counter() - started
-                yield
             try:
                 started, replies = perf_counter(), pending()
             except RunError as error:  # as from a user's goal

@@ -40,35 +40,6 @@ def download(tensor: Tensor) -> Pending[NDArray[Any]]:
     return wait
 
 
-class Streams:
-    """Starts work on a device, and says when it is done.
-
-    A GPU runs each stream's kernels in order, so a short job would wait behind a long one, and the
-    host with it. Work that is `aside` therefore has a stream of its own. It may read what was there
-    before it began, and must hand its results to the host alone.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def start(self, work: Callable[[], T], *, aside: bool) -> tuple[T, Callable[[], bool]]:
-        if self._aside is None:
-            return work(), lambda: True
-        stream = torch.cuda.current_stream(self._device)
-        if aside:
-            self._aside.wait_stream(stream)
-            stream = self._aside
-        with torch.cuda.stream(stream):
-            return work(), stream.record_event().query
-
-
-def settle(device: torch.device) -> None:
-    """Waits for every stream."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def attention_for_any_shape(*, short: bool = False) -> AbstractContextManager[Any]:
     """Leaves out cuDNN's attention, which plans anew for each shape. Few batches repeat one.
 

@@ -18,7 +18,7 @@ from pipeline.engine.requests import Compute, Gradient, Predict, Reply, Score, S
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.scorer import Scorer
 from pipeline.goals.problem import Problem
-from pipeline.models.device import Pending, Streams, download, shortage_if_out_of_memory
+from pipeline.models.device import Pending, download, shortage_if_out_of_memory
 from pipeline.models.in_memory import is_hooked
 from pipeline.models.model import Model
 from pipeline.models.modes import standard_modes
@@ -34,7 +34,6 @@ from pipeline.verifier.replay import (
 from pipeline.verifier.verdict import Expect, Replay, Verdict, Write
 
 _BATCHES_A_ROUND = 4  # that the live searches should fill
-_LANES = 2
 _KEPT = 4  # what a token weighs in a batch while every layer keeps its key and value
 
 
@@ -74,8 +73,7 @@ class Runtime:
             {Predict: self._predict, Gradient: self._differentiate, Score: self.scorer.score},
             {Replay: self._replay, Write: self._write, Expect: self._expect, Compute: computing},
             capacity=_BATCHES_A_ROUND * fitting.tokens,
-            lanes=_LANES if self.overlap else 1,
-            streams=Streams(model.device),
+            lanes=2 if self.overlap else 1,
         )
 
     @property

@@ -110,7 +110,7 @@ def test_run_prints_the_curve_that_the_query_gives_and_progress_apart(reach, fla
     result, provenance = reach("status", tmp_path / "out").out.split("shards  made with")
     assert ending.out == f"{result}4 of 4 shards are in {tmp_path / 'out'}\n"
     assert "device CPU" in provenance
-    least = "SELECT avg(coalesce(least_k, 4)) mean FROM least_k"
+    least = "SELECT avg(coalesce(prompt_length, 4)) mean FROM least_k"
     (row,) = json.loads(reach("query", tmp_path / "out", least, "--format", "json").out)
     assert f" {row['mean']:.2f} (" in result
 

@@ -1,12 +1,11 @@
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import count
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline.engine.requests import Parallel, Reply, Score
+from pipeline.engine.requests import Parallel, Reply
 from pipeline.engine.scheduler import Scheduler
 from pipeline.methods.registry import METHODS
 from pipeline.runtime.runtime import Runtime
@@ -90,39 +89,21 @@ def test_the_host_works_for_one_lane_while_the_device_works_for_the_other():
         assert event.startswith("start") or in_flight["start"] - in_flight["wait"] == 2, events
 
 
-class SlowScores:
-    """Stands for a GPU on which a score takes as long as five other requests."""
-
-    def __init__(self):
-        self.started = 0
-
-    def start(self, work, *, aside):
-        self.started += 1
-        due, asked = self.started + 5 * aside, count()
-        return work(), lambda: self.started >= due or next(asked) > 50
-
-
-def served_in(searches, capacity, **options):
+def served_in(searches, capacity):
     served = []
 
     def service(requests):
-        served.append([getattr(each, "name", "score") for each in requests])
+        served.append([each.name for each in requests])
         return lambda: [Reply(None, 1, 1) for _ in requests]
 
     def shard():
         yield Parallel([(request for request in each) for each, _ in searches], loads)
 
-    loads, services = [load for _, load in searches], {Ping: service, Score: service}
-    scheduler = Scheduler(services, {}, capacity, lanes=2, **options)
+    loads, services = [load for _, load in searches], {Ping: service}
+    scheduler = Scheduler(services, {}, capacity, lanes=2)
     scheduler.run(shard())
     assert [lane.load for lane in scheduler._lanes] == [0, 0]
     return served
-
-
-def test_a_lane_goes_on_while_the_others_scores_run_aside():
-    searches = ([Score(None, None), Ping("a")], 1), ([Ping("b")] * 6, 1)
-    served = served_in(searches, 2, streams=SlowScores())
-    assert served[:6] == [["score"], *[["b"]] * 5] and ["a"] in served
 
 
 def test_the_last_few_searches_share_one_lane():

@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 from collections import defaultdict, deque
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -75,9 +75,6 @@ class Stream:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 destination.copy_(values)
 
-    def wait_stream(self, _other):
-        """A device's streams are all this one, so the simulation shows no race between them."""
-
     def record_event(self, event=None):
         event = event or Event()
         event.record(self)
@@ -100,14 +97,9 @@ class Stream:
 streams = defaultdict(Stream)  # by device
 
 
-class _OnlyStream:
-    def __new__(cls, device=None):
-        return streams[resolve(device)]
-
-
 class Event:
     def __init__(self, *_, **__):
-        self._stream, self._number, self._asked = Stream(), 0, False
+        self._stream, self._number = Stream(), 0
 
     def record(self, stream=None):
         self._stream = stream or streams[resolve()]
@@ -115,13 +107,6 @@ class Event:
 
     def synchronize(self):
         self._stream.finish(self._number)
-
-    def query(self):
-        """Its work is done by the second time that it is asked."""
-        is_done, self._asked = self._asked, True
-        if is_done:
-            self.synchronize()
-        return is_done
 
 
 class _AnyGenerator(type(torch.Generator)):
@@ -166,8 +151,6 @@ API = {
     "set_device": _set_device,
     "device": _using,
     "Event": Event,
-    "Stream": _OnlyStream,
-    "stream": nullcontext,
     "current_stream": lambda device=None: streams[resolve(device)],
     "synchronize": lambda device=None: streams[resolve(device)].synchronize(),
     "set_sync_debug_mode": lambda mode: setattr(_settings, "sync_debug_mode", mode),
