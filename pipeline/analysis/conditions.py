@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from pipeline.analysis.rows import Row, arm_of, grouped, ranges, setting_text, short_names
-from pipeline.analysis.views import Parts
+from pipeline.analysis.schema import Parts
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.goals.registry import GoalSettings

@@ -75,8 +75,10 @@ def states_needed(kinds: Kinds, most: float, together: float) -> int:
         wanted = _critical(together) + float(scipy.special.ndtri(_POWER))
         return _surprise(excess, growth * counts) - wanted
 
-    if surprise(1) >= 0 or surprise(_MOST_GROWTH) <= 0:
-        return int(counts.sum() * (1 if surprise(1) >= 0 else _MOST_GROWTH))
+    if surprise(1) >= 0:
+        return int(counts.sum())
+    if surprise(_MOST_GROWTH) <= 0:
+        return int(counts.sum() * _MOST_GROWTH)
     return math.ceil(float(counts.sum() * scipy.optimize.brentq(surprise, 1, _MOST_GROWTH)))
 
 

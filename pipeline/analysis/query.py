@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from pipeline.analysis import views
 from pipeline.analysis.conditions import Conditions
+from pipeline.analysis.schema import Parts, add_views
 from pipeline.analysis.views import Counting, Split
 from pipeline.core.errors import InputError, gist, suggest
 from pipeline.store.kinds.outcomes import OUTCOMES
@@ -34,7 +35,7 @@ def database(
         config: Any = {"autoinstall_known_extensions": False, "temp_directory": spill} | settings
         with duckdb.connect(config=config) as connection:
             connection.execute("SET enable_progress_bar = false")
-            views.add_views(connection, tables, held=held)
+            add_views(connection, tables, held=held)
             yield connection
 
 
@@ -135,7 +136,7 @@ def _answer(results: Any, sql: str) -> pa.Table:
         if isinstance(outcomes, pa.Table):
             _refuse_repeats(connection)
         answer = pa.table(connection.sql(sql))
-    if isinstance(outcomes, views.Parts):
+    if isinstance(outcomes, Parts):
         return answer
     return answer.select([name for name in answer.column_names if name != "condition"])
 

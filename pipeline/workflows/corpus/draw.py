@@ -150,9 +150,10 @@ class _Draw:
 
     def _nest(self, state: _State) -> list[_State]:
         """The states that a passage gives, which all end where this one does."""
-        decode, design = self._layout.vocabulary.decode, self._design
-        ends = (state.ids[-n:] for n in design.state_lengths) if design.nested else [state.ids]
-        return [_State(decode(ids), ids, state.following) for ids in ends]
+        if not self._design.nested:
+            return [state]
+        ends = (state.ids[-length:] for length in self._design.state_lengths)
+        return [_State(self._layout.vocabulary.decode(ids), ids, state.following) for ids in ends]
 
     def _quotas(self, states: int) -> dict[int, int]:
         lengths = self._design.drawn_lengths
