@@ -96,7 +96,8 @@ function show(toPage = 0) {
   byId("rows").replaceChildren(...shown.map(({ entry, step }) => {
     const row = make("tr", "", ...COLUMNS.map(([, kind, , cell]) => make("td", kind, ...cell(entry, step))));
     row.onclick = () => {
-      history.pushState({ ...view(), pair: entries.indexOf(entry) }, "");
+      if (history.state.pair === undefined) history.pushState(null, "");
+      remember(entries.indexOf(entry));
       open(entry);
     };
     return row;
@@ -111,26 +112,31 @@ function show(toPage = 0) {
   });
 }
 
-// The view stands in the browser's history, so that it outlives a reload and Back closes a pair.
-const view = () => ({
-  choices: Object.fromEntries(new FormData(byId("filters"))),
-  column: COLUMNS.indexOf(sorted.column), sign: sorted.sign, page,
-});
+// The view stands in the browser's history, so that it outlives a reload. Pairs share one further
+// entry, so that Back closes them. Its `pair` is null while none is open: to leave it by
+// history.back() would take a moment, in which the next pair might be opened.
+function remember(pair = history.state?.pair) {
+  const choices = Object.fromEntries(new FormData(byId("filters")));
+  history.replaceState({ choices, column: COLUMNS.indexOf(sorted.column), sign: sorted.sign, page, pair }, "");
+}
 
 function change(toPage = 0) {
   show(toPage);
-  history.replaceState(view(), "");
+  remember();
   if (byId("list").getBoundingClientRect().top < 0) byId("list").scrollIntoView();
 }
 
-function restore() {
-  const kept = history.state ?? view(); // A link within the page makes an entry that has none.
+function restore(kept) {
   for (const [name, value] of Object.entries(kept.choices)) filters[name].value = value;
   if (!filters.k.value) filters.k.value = lengths.at(-1); // The report has been written anew.
   sorted = { column: COLUMNS[kept.column] ?? null, sign: kept.sign };
   show(kept.page);
-  history.replaceState(kept, "");
-  if (entries[kept.pair]) open(entries[kept.pair]);
+}
+
+function followHistory() {
+  remember();
+  const entry = entries[history.state.pair];
+  if (entry) open(entry);
   else byId("pair").close();
 }
 
@@ -193,7 +199,7 @@ byId("previous").onclick = () => change(page - 1);
 byId("next").onclick = () => change(page + 1);
 byId("close").onclick = () => byId("pair").close();
 byId("pair").onclose = () => {
-  if (!byId("pair").open && history.state?.pair !== undefined) history.back();
+  if (!byId("pair").open && history.state.pair !== undefined) remember(null);
 };
 byId("pair").onclick = (event) => {
   if (event.target === byId("pair")) byId("pair").close(); // on the backdrop
@@ -205,5 +211,7 @@ byId("copy").onclick = async () => {
 };
 byId("examples").hidden = true;
 byId("browser").hidden = false;
-onpopstate = restore;
-restore();
+onpopstate = followHistory;
+if (history.state) restore(history.state);
+else show();
+followHistory();

@@ -189,11 +189,24 @@ def test_back_closes_a_pair_and_a_reload_keeps_the_view(visit, mixed):
         page.click("#rows tr")
         leave()
         page.wait_for_selector("#pair", state="hidden")
-        while page.evaluate("'pair' in history.state"):
-            pass
+        page.wait_for_function("() => !Number.isInteger(history.state.pair)")
     page.reload()
     assert (page.inner_text("#list"), page.is_visible("#pair")) == (before, False)
     assert page.input_value("[name=search]") == "so"
+
+
+def test_back_closes_a_pair_that_was_opened_right_after_another(visit, mixed):
+    page = visit(mixed)
+    page.click("#rows tr")
+    entries = page.evaluate("history.length")
+    page.evaluate("pair.close(), rows.children[1].click()")
+    assert page.evaluate("history.length") == entries
+    page.click("#close")
+    counted(page, outcome="missed")
+    page.click("#rows tr")
+    page.go_back()
+    page.wait_for_selector("#pair", state="hidden")
+    assert page.input_value("[name=outcome]") == "missed"
 
 
 def test_on_a_phone_the_count_and_the_top_of_each_page_are_in_view(visit, mixed):
