@@ -10,8 +10,8 @@ from pipeline.core.records import Outcome, Pair
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.execution.worker import Worker
 from pipeline.methods.registry import searches_of
+from pipeline.models.describe import describe
 from pipeline.models.loading import has_gpu
-from pipeline.models.source import describe
 from pipeline.pairs.read import read_pairs
 from pipeline.search.shard import search_shard
 from pipeline.settings.study import Study

@@ -15,7 +15,7 @@ from benchmarks.bench import Bench, Trial
 from pipeline.core.records import NO_PROMPT, Pair, Tokens
 from pipeline.engine.requests import Score, Scores, Steps
 from pipeline.goals.problem import Problem
-from pipeline.models.source import describe
+from pipeline.models.describe import describe
 from pipeline.pairs.read import read_pairs
 from pipeline.search.prompts import SWEEP_CHUNK, numbered_prompts
 from pipeline.settings.study import Study

@@ -4,8 +4,8 @@ import numpy as np
 import typer
 
 from pipeline.engine.requests import Score
+from pipeline.models.describe import describe
 from pipeline.models.loading import has_gpu, load_model
-from pipeline.models.source import describe
 from pipeline.pairs.read import read_pairs
 from pipeline.runtime.runtime import Runtime
 from pipeline.settings.study import ModelSpec

@@ -14,8 +14,9 @@ from benchmarks.hardware import hardware
 from benchmarks.shapes import SHAPES, save_random_model
 from pipeline.core.errors import InputError, RunError
 from pipeline.execution.worker import Worker
+from pipeline.models.describe import describe
 from pipeline.models.loading import has_gpu
-from pipeline.models.source import Source, describe
+from pipeline.models.source import Source
 from pipeline.settings.study import ModelSpec
 
 _FAST = 2e12  # operations a second in fp16. A GPU that is slower gets the small defaults of a CPU.

@@ -101,6 +101,7 @@ class Pairs:
     origin: Sheet  # without its cells: it only says where each row stood
     numbered: bool = False  # The file had no ids, so each pair has its row's number.
     named: NamedColumns = field(default_factory=NamedColumns)
+    warnings: tuple[str, ...] = ()  # about what they ask
 
     def __len__(self) -> int:
         return len(self.table)
@@ -122,6 +123,7 @@ class ParsedColumns:
         if not sheet.numbers:
             raise InputError(f"{sheet.name} has no pairs. Add a row for each.")
         self._sheet, self._goal, self._named = sheet, goal, NamedColumns.of(framing, goal)
+        self._warnings: list[str] = []
         self._found = self._named.found_in(sheet.columns)
         self._listing = self._found.get(self._named.answers or "")
         self._roles = self._choose_roles(stateless=framing.stateless)
@@ -174,8 +176,8 @@ class ParsedColumns:
                 fix = "If they are new words, use --add-space"
             if odd:
                 (row, text), share = odd[0], f"{len(odd)} of {len(texts)} {noun}s"
-                message = "%s: the %s %r %s (%s are like this). %s."
-                log.warning(message, self._sheet.where(row), noun, text[:40], problem, share, fix)
+                fault = f"the {noun} {text[:40]!r} {problem} ({share} are like this)"
+                self._warn(f"{self._sheet.where(row)}: {fault}. {fix}.")
                 return
 
     def pairs(self) -> Pairs:
@@ -195,7 +197,13 @@ class ParsedColumns:
         if self._given not in ([], self.own["target"]) and GIVEN_TARGET not in table.column_names:
             table = table.append_column(GIVEN_TARGET, pa.array(self._given, pa.large_string()))
         origin = replace(self._sheet, columns={})
-        return Pairs(table.combine_chunks(), origin, self.numbered, self._named)
+        return Pairs(
+            table.combine_chunks(), origin, self.numbered, self._named, tuple(self._warnings)
+        )
+
+    def _warn(self, message: str) -> None:
+        log.warning("%s", message)
+        self._warnings.append(message)
 
     def _typed_targets(self) -> list[tuple[int, str]]:
         targets = enumerate(zip(self.own["target"], self.own["target_ids"], strict=True))
@@ -216,10 +224,9 @@ class ParsedColumns:
         if stateless:
             states = found.pop("state") + found.pop("state_ids")
             if unused := [name for name in states if name not in self._found.values()]:
-                log.warning(
-                    "%s: the study is stateless, so the model is not shown the column %r.",
-                    sheet.name,
-                    unused[0],
+                self._warn(
+                    f"{sheet.name}: the study is stateless, so the model is not shown the column "
+                    f"{unused[0]!r}."
                 )
         return {role: sheet.choose(found.get(role, ())) for role in SCHEMA.names}
 

@@ -4,7 +4,6 @@ The code holds the ids that the model read, as the study's own layout gives them
 under any framing. That takes the model's tokenizer, and not its weights.
 """
 
-import logging
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -123,14 +122,10 @@ def model_of(arm: Arm) -> "ModelInfo":
         raise InputError("The model was in memory, and the results do not hold its weights.")
     if not (Path(arm.folder).is_dir() if arm.folder else re.match("[0-9a-f]{40}", arm.revision)):
         raise InputError("The model's files were not found.")
-    from pipeline.models import source  # imports torch
+    from pipeline.models.describe import describe  # imports torch
 
-    spec, level = spec_of(arm), source.log.level
-    source.log.setLevel(logging.ERROR)  # The run has warned of its framing.
-    try:
-        model = source.describe(spec, job_of(spec, arm.framing))
-    finally:
-        source.log.setLevel(level)
+    spec = spec_of(arm)
+    model = describe(spec, job_of(spec, arm.framing), quiet=True)  # The run has warned already.
     if model.revision != arm.revision:
         raise InputError("The model's files have changed since these results were found.")
     return model

@@ -9,8 +9,8 @@ from pipeline.engine.packed import PackedForward
 from pipeline.engine.padded import PaddedForward
 from pipeline.engine.requests import Compute, Gradient, Score
 from pipeline.goals.problem import Problem
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
-from pipeline.models.source import describe
 from pipeline.runtime import self_check
 from pipeline.runtime.runtime import Runtime
 from pipeline.runtime.self_check import SelfCheck

@@ -17,7 +17,7 @@ from pipeline.execution.executor import Executor
 from pipeline.execution.unit import ProgressEvent, UnitId, WorkUnit
 from pipeline.execution.worker import Worker
 from pipeline.goals.problem import SAY
-from pipeline.models.source import describe
+from pipeline.models.describe import describe
 from pipeline.settings.study import ModelSpec
 from pipeline.store import atomic
 from pipeline.store.progress import ArmProgress

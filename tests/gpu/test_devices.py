@@ -11,9 +11,9 @@ from pipeline.engine.packed import PackedForward
 from pipeline.engine.requests import Score
 from pipeline.goals.problem import Problem
 from pipeline.methods.registry import METHODS
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
 from pipeline.models.model import Model
-from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
 from pipeline.runtime.self_check import SelfCheck
 from pipeline.settings.study import ModelSpec

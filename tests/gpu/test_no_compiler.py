@@ -5,7 +5,7 @@ import simulated_gpu
 import torch
 
 from pipeline.execution.worker import Worker
-from pipeline.models.source import describe
+from pipeline.models.describe import describe
 from pipeline.settings.study import ModelSpec
 from tests import tiny
 

@@ -6,8 +6,8 @@ import pytest
 from pipeline.core.records import Pair
 from pipeline.engine.requests import Compute, Gradient, Score
 from pipeline.goals.registry import goal_in
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
-from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.posing import completed
 from pipeline.settings.study import ModelSpec

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from pipeline import InputError, RunError, Study, load_outcomes, run_study, solve
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
-from pipeline.models.source import describe
 from pipeline.settings.study import ModelSpec
 from tests import tiny
 

@@ -8,8 +8,8 @@ import torch
 
 from pipeline import InputError
 from pipeline.core.records import Pair
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
-from pipeline.models.source import describe
 from pipeline.runtime.runtime import Runtime
 from pipeline.settings.study import Job, ModelSpec
 from tests import tiny

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from pipeline import Study, run_study, solve
 from pipeline.core.errors import InputError, LoadError
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
 from pipeline.models.precision import weight_bytes
-from pipeline.models.source import describe
 from pipeline.settings.study import Job, ModelSpec
 from tests import tiny
 

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pipeline import InputError, Study, load_outcomes, run_study, solve
+from pipeline.models.describe import describe
 from pipeline.models.loading import load_model
 from pipeline.models.precision import weight_bytes
-from pipeline.models.source import describe
 from pipeline.settings.study import ModelSpec
 from tests import tiny
 from tests.models import styles

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub.errors import RevisionNotFoundError
 
 from pipeline import InputError, Study, load_outcomes, run_study
-from pipeline.models.source import describe
+from pipeline.models.describe import describe
 from pipeline.settings.study import ModelSpec
 from pipeline.store.results import Results
 from tests import tiny

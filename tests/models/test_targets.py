@@ -6,8 +6,8 @@ from transformers import ByT5Tokenizer
 from pipeline import InputError, Study, load_outcomes, run_study, solve
 from pipeline.core.errors import PairError
 from pipeline.core.records import Pair
+from pipeline.models.describe import describe
 from pipeline.models.layout import EncoderDecoderLayout
-from pipeline.models.source import describe
 from pipeline.settings.study import ModelSpec
 from tests import tiny
 from tests.models import styles

@@ -13,8 +13,9 @@ from pipeline.core.errors import InputError, PairError
 from pipeline.core.records import Claim, Pair
 from pipeline.goals.goal import Goal
 from pipeline.goals.problem import Problem
+from pipeline.models.describe import describe
 from pipeline.models.layout import Layout
-from pipeline.models.source import ModelInfo, describe
+from pipeline.models.source import ModelInfo
 from pipeline.search.method import Search
 from pipeline.search.rows import Row
 from pipeline.store.arm import Arm

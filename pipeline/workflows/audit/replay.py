@@ -16,10 +16,11 @@ from pipeline.engine.requests import Parallel, Steps
 from pipeline.execution.executor import Executor
 from pipeline.execution.unit import WorkUnit
 from pipeline.goals.goal import Goal
+from pipeline.models.describe import check_precision, describe
 from pipeline.models.device import is_device_fault
 from pipeline.models.model import Model
 from pipeline.models.precision import DTYPES
-from pipeline.models.source import ModelInfo, check_precision, describe
+from pipeline.models.source import ModelInfo
 from pipeline.pairs.read import check_ids
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.account import Account

@@ -9,7 +9,8 @@ import pyarrow.dataset as ds
 from pipeline.core.errors import InputError
 from pipeline.core.records import Claim
 from pipeline.core.settings import validated
-from pipeline.models.source import ModelInfo, describe
+from pipeline.models.describe import describe
+from pipeline.models.source import ModelInfo
 from pipeline.pairs.read import NamedColumns
 from pipeline.settings.study import Job, ModelSpec
 from pipeline.store.folder import PAIRS

@@ -15,7 +15,8 @@ from pipeline.core.records import Claim
 from pipeline.core.settings import Settings
 from pipeline.engine.requests import Parallel, Steps
 from pipeline.goals.goal import Goal
-from pipeline.models.source import ModelInfo, check_precision
+from pipeline.models.describe import check_precision
+from pipeline.models.source import ModelInfo
 from pipeline.runtime.runtime import Runtime
 from pipeline.search.rows import Row
 from pipeline.store.arm import Arm

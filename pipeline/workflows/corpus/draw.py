@@ -13,8 +13,8 @@ from pipeline.core.errors import InputError, PairError
 from pipeline.core.files import StoragePath
 from pipeline.core.records import NO_PROMPT, Pair
 from pipeline.execution.executor import Executor
+from pipeline.models.describe import describe
 from pipeline.models.model import Model
-from pipeline.models.source import describe
 from pipeline.settings.study import Job
 from pipeline.store.atomic import write
 from pipeline.store.kinds.sql import PASSAGE

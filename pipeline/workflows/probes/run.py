@@ -25,7 +25,7 @@ def run_probe(
     precision = probe.precision(job)
     results = results_of(job, f"results/{probe.table}")
     # torch takes seconds to import, which a mistake in the settings need not wait for.
-    from pipeline.models.source import describe
+    from pipeline.models.describe import describe
     from pipeline.workflows.driver import execute
     from pipeline.workflows.plan import Experiment, Inputs, Plan
     from pipeline.workflows.probes.work import probe_shard

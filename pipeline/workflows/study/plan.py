@@ -9,8 +9,10 @@ from typing import Any
 from pipeline.core.errors import InputError
 from pipeline.core.records import Pair
 from pipeline.core.settings import SettingError
+from pipeline.core.text import printable
 from pipeline.goals.registry import goal_in
-from pipeline.models.source import ModelInfo, describe
+from pipeline.models.describe import describe
+from pipeline.models.source import ModelInfo
 from pipeline.pairs.read import Pairs, check_ids
 from pipeline.search.method import Search
 from pipeline.search.shard import search_shard
@@ -35,8 +37,6 @@ _SAMPLE = 1000  # pairs, whose length stands for all
 
 
 class Planner:
-    warnings: tuple[str, ...] = ()  # about the question
-
     def __init__(self, study: Study, searches: list[Search], pairs: Pairs) -> None:
         self._study, self._pairs = study, pairs
         sample = range(0, len(pairs), len(pairs) // _SAMPLE + 1)
@@ -45,12 +45,14 @@ class Planner:
         if study.holdout is not None:
             self._universal = [self._for_all_pairs(search) for search in searches]
         self._models = {spec.name: describe(spec, study) for spec in study.models}
+        warnings = [*pairs.warnings]
         for name, model in self._models.items():
             check_ids(pairs, model.vocabulary, name)
             for search in searches:
                 search.check(model)
                 check_ranking(search, model)
-            warn_of_questions(pairs, model, study)
+            warnings += [*model.warnings, *warn_of_questions(pairs, model, study)]
+        self._warnings = tuple(dict.fromkeys(map(printable, warnings)))
 
     def plan(self, results: Results) -> Plan:
         if self._study.holdout is not None:
@@ -75,7 +77,7 @@ class Planner:
         experiments = [self._for_each_pair(search, inputs) for search in self.searches.values()]
         files = {PAIRS: with_stored_columns(pairs.table, results) if earlier else pairs.table}
         wanted = self._arms(experiments)
-        return Plan(study, OUTCOMES, wanted, shared, study.goal, files, stored, self.warnings)
+        return Plan(study, OUTCOMES, wanted, shared, study.goal, files, stored, self._warnings)
 
     def _universal_plan(self, results: Results) -> Plan:
         """An arm has one shard, whose inputs are its lengths."""
@@ -90,7 +92,7 @@ class Planner:
         files = {PAIRS: with_stored_columns(table, results) if arms else table}
         stored = results.scan(arms) if arms else []
         wanted = self._arms(self._universal)
-        return Plan(study, UNIVERSAL, wanted, shared, study.goal, files, stored, self.warnings)
+        return Plan(study, UNIVERSAL, wanted, shared, study.goal, files, stored, self._warnings)
 
     def _arms(self, experiments: list[Experiment]) -> list[tuple[ModelInfo, str, Experiment]]:
         return list(product(self._models.values(), self._study.precision, experiments))

@@ -27,8 +27,8 @@ _STATES_AT_ONCE = 10_000
 _POSED_ALIKE = 20  # of the pairs whose texts begin and end alike
 
 
-def warn_of_questions(pairs: Iterable[Pair], model: ModelInfo, study: Study) -> None:
-    """It goes through `pairs` more than once."""
+def warn_of_questions(pairs: Iterable[Pair], model: ModelInfo, study: Study) -> list[str]:
+    """Gives the warnings that it has shown. It goes through `pairs` more than once."""
     name, vocabulary, layout = model.source.name, model.vocabulary, model.layout
     vocabulary.selected(study.goal)  # This refuses a choice of tokens that decides nothing.
     checks = [_lost_characters(pairs, vocabulary, name)]
@@ -38,9 +38,10 @@ def warn_of_questions(pairs: Iterable[Pair], model: ModelInfo, study: Study) -> 
         sample = list(_varied(pairs, vocabulary))
         for each in (_last_space, _two_starts, _end_before_target):
             checks.append(each(sample, layout, name))
-    for check in checks:
-        if message := next(check, None):
-            log.warning("%s", message)
+    warnings = [message for check in checks for message in islice(check, 1)]
+    for message in warnings:
+        log.warning("%s", message)
+    return warnings
 
 
 def _lost_characters(pairs: Iterable[Pair], vocabulary: Vocabulary, name: str) -> Iterator[str]:

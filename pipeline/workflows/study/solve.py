@@ -10,8 +10,9 @@ from pipeline.core.errors import InputError
 from pipeline.core.records import Outcome
 from pipeline.execution.executor import Executor
 from pipeline.methods.registry import searches_of
+from pipeline.models.describe import describe
 from pipeline.models.loading import has_gpu
-from pipeline.models.source import Source, describe
+from pipeline.models.source import Source
 from pipeline.pairs.columns import find_column
 from pipeline.pairs.read import NamedColumns, Pairs, ParsedColumns, check_ids
 from pipeline.pairs.tables import read_in_memory

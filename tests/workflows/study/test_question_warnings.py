@@ -7,8 +7,8 @@ from tokenizers import processors
 
 from pipeline import Study, solve
 from pipeline.core.records import Pair
+from pipeline.models.describe import describe
 from pipeline.models.layout import Layout
-from pipeline.models.source import describe
 from pipeline.workflows.study.questions import warn_of_questions
 from tests import tiny
 
