@@ -18,8 +18,9 @@ _USES_ONEDNN = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-# oneDNN compiles and keeps a kernel for each shape, which a narrower product does not repay.
-_LEAST_ONEDNN_WIDTH = 256
+# oneDNN compiles and keeps a kernel for each shape, which a narrower product does not repay,
+# unless it has as many outputs as a head.
+_LEAST_ONEDNN_WIDTH, _MANY_OUTPUTS = 256, 16384
 _ALIGNMENT = 8
 _LEAST_BF16_WIDTH = 512  # In a narrower model, products are too little of the time.
 
@@ -78,7 +79,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if rows.device.type == "cpu" and rows.dtype == torch.float16:
         # Few CPUs multiply halves. This rounds as a GPU does, which also sums in fp32.
         return product(rows.float(), weight.float(), None if bias is None else bias.float()).half()
-    if _suits_onednn(rows):
+    if _suits_onednn(rows, len(weight)):
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return result
     return nn.functional.linear(rows, weight, bias)
@@ -97,9 +98,10 @@ def guiding_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if multiplies_bf16() else torch.float32
 
 
-def _suits_onednn(rows: Tensor) -> bool:
+def _suits_onednn(rows: Tensor, outputs: int) -> bool:
     supported = rows.dtype == torch.float32 or (rows.dtype == torch.bfloat16 and multiplies_bf16())
-    return _USES_ONEDNN and rows.is_cpu and supported and rows.shape[-1] >= _LEAST_ONEDNN_WIDTH
+    repays = rows.shape[-1] >= _LEAST_ONEDNN_WIDTH or outputs >= _MANY_OUTPUTS
+    return _USES_ONEDNN and rows.is_cpu and supported and repays
 
 
 def _faster(layer: nn.Module) -> nn.Module | None:
@@ -163,7 +165,7 @@ class _CpuLinearGelu(_CpuLinear):
     """Activates each tile of the product while it is in the cache, unless a backward needs it."""
 
     def forward(self, rows: Tensor) -> Tensor:
-        if rows.requires_grad or not _suits_onednn(self.weight):
+        if rows.requires_grad or not _suits_onednn(self.weight, len(self.weight)):
             return nn.functional.gelu(super().forward(rows), approximate="tanh")
         result: Tensor = torch.ops.mkldnn._linear_pointwise(
             rows.to(self.weight.dtype).contiguous(), self.weight, self.bias, "gelu", [], "tanh"
