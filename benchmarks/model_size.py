@@ -121,7 +121,8 @@ def _print_miss_rates(rows: list[Row], exact: list[Row]) -> None:
         missed = "unreachable" if row["method"] == EXACT else "not_found"
         return row | {"k": 1, "reached": reached, "status": "reached" if reached else missed}
 
-    if searched := [row for row in rows if row["method"] == "echo"]:
+    swept = {row["model"] for row in exact}
+    if searched := [row for row in rows if row["method"] == "echo" and row["model"] in swept]:
         print("Of the pairs that need one token and no more, those that were missed")
         table = pa.Table.from_pylist([at_one_token(row) for row in searched + exact])
         for row in miss_rate(table).to_pylist():
